@@ -1,0 +1,112 @@
+"""The CPU back end. Each operator leaves work that is too small for it to the stock one."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prenorm.backends.cpu import dropout, matmul
+from prenorm.backends.cpu.attention import tiled_attention
+from prenorm.backends.operator import needs_grad
+from prenorm.backends.stock import Backend, is_below, real_tokens
+from prenorm.layout import Layout, compute_dtype
+from prenorm.window import Window
+
+# Where each operator starts to repay its overhead, measured on two cores of a Zen 4.
+PACK_FROM = 1 << 20  # padded tokens x D x D
+TILE_FROM = 1 << 16  # scores in the padded batch
+FINISH_FROM = 1 << 14  # elements under dropout
+LINEAR_FROM = 1 << 19  # elements in the result, unless oneDNN is the faster
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def layout(self, x: Tensor, mask: Tensor | None, skip_padding: bool, may_pack: bool) -> Layout:
+        batch, length, width = x.shape
+        layout = Layout(batch, length, mask, skip_padding)
+        if mask is None:
+            return layout
+        if not torch.compiler.is_compiling():
+            padding = int(mask.count_nonzero())
+            if not padding:
+                layout.mask = None
+            if not padding or padding * width * width < PACK_FROM:
+                return layout
+        layout.index, layout.packed = real_tokens(mask), skip_padding and may_pack
+        if not torch.compiler.is_compiling():
+            _round_up(layout)
+        return layout
+
+    def describe(self, x: Tensor, layout: Layout, heads: int) -> dict[str, str]:
+        rows = (
+            len(layout.index) if layout.packed and layout.index is not None else x.shape[:2].numel()
+        )
+        onednn = matmul.prefers_onednn(rows, 4 * x.shape[2] ** 2, compute_dtype(x))
+        return super().describe(x, layout, heads) | {
+            "matmul": "oneDNN" if onednn else "stock",
+            **({"attention": "tiles of real tokens"} if _tiled(layout, heads) else {}),
+        }
+
+    def dense(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gelu: bool,
+        p: float,
+        plus: Tensor | None,
+    ) -> Tensor:
+        if not _own_matmul(x, weight, bias):
+            return self.finish(F.linear(x, weight, bias), gelu, p, plus)
+        if p or needs_grad(x, weight, bias, plus) or (plus is not None and plus.dtype != x.dtype):
+            return self.finish(matmul.linear(x, weight, bias), gelu, p, plus)
+        return matmul.fused_linear(x, weight, bias, gelu, plus)
+
+    def finish(self, x: Tensor, gelu: bool, p: float, plus: Tensor | None) -> Tensor:
+        if not (gelu or p) or is_below(x.numel(), FINISH_FROM if p else 2 * LINEAR_FROM):
+            return super().finish(x, gelu, p, plus)
+        return dropout.finish(x, gelu, p, dropout.draw_seed(p), plus)[0]
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: Layout,
+        window: Window | None,
+        p: float,
+        need_maps: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        if not _tiled(layout, q.shape[-2]):
+            return super().attention(q, k, v, layout, window, p, need_maps)
+        before, after = (window.before, window.after) if window else (None, None)
+        seed = dropout.draw_seed(p)
+        out, maps = tiled_attention(
+            q, k, v, layout.mask, seed, layout.skip_padding, before, after, p, need_maps
+        )
+        return out, maps if need_maps else None
+
+
+def _tiled(layout: Layout, heads: int) -> bool:
+    scores = layout.batch * heads * layout.length**2
+    return layout.index is not None or not is_below(scores, TILE_FROM)
+
+
+def _own_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if not compute_dtype(x) == x.dtype == weight.dtype or (
+        bias is not None and bias.dtype != x.dtype
+    ):
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    rows = x.numel() // x.shape[-1]
+    return rows * len(weight) >= LINEAR_FROM or matmul.prefers_onednn(rows, weight.numel(), x.dtype)
+
+
+def _round_up(layout: Layout) -> None:
+    """Add up to 3% of spare rows: oneDNN spends 0.5 ms on each matmul shape that is new to it."""
+    assert layout.index is not None
+    count = len(layout.index)
+    layout.spare = -count % min(16, 1 << max(0, count.bit_length() - 6))
+    if layout.spare:
+        layout.index = torch.cat([layout.index, layout.index[-1:].expand(layout.spare)])

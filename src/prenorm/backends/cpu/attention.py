@@ -1,0 +1,214 @@
+"""Attention, tile by tile. The backward recomputes each tile, so memory is linear in the tokens."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prenorm.backends.cpu import memory, tiles
+from prenorm.backends.cpu.dropout import Coins, survivor_scale
+from prenorm.backends.cpu.tiles import Span, Tile
+from prenorm.backends.operator import differentiable, operator
+from prenorm.window import Window
+
+_FLASH_SCORES = 1 << 40  # the flash kernel keeps to the cache by itself
+
+
+class _Call:
+    """The arguments that the forward and the backward share, and the work on one tile."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        skip_padding: bool,
+        before: int | None,
+        after: int | None,
+        flash: bool,
+    ) -> None:
+        self.window = None if before is None and after is None else Window(before, after)
+        self.scale = q.shape[-1] ** -0.5
+        self.dtype = torch.promote_types(q.dtype, torch.float32)  # half precision is widened
+        problem = tiles.Problem(
+            None if mask is None else mask.numpy().tobytes(),
+            *_batch_and_length(q, mask),
+            q.shape[-2],
+            q.shape[-1],
+            q.dim() == 3,
+            k.dim() == 3,
+            skip_padding,
+            self.window,
+            _FLASH_SCORES if flash else tiles.SCORES,
+        )
+        self.tiles = tiles.plan(problem)
+        self.q, self.k, self.v = _rows(q), _rows(k), _rows(v)
+
+    def read(self, span: Span, x: Tensor, tile: Tile) -> Tensor:
+        """(count * heads, size, d)."""
+        return span.read(x, tile.heads).flatten(0, 1).to(self.dtype)
+
+    def masks(self, tile: Tile) -> tuple[Tensor | None, Tensor | None]:
+        """The keys to hide (count, 1, R, C), and the queries without a result (count, 1, R, 1)."""
+        hidden, blind = tile.keys.filler, tile.queries.filler
+        hidden = None if hidden is None else hidden[:, None, None, :]
+        blind = None if blind is None else blind[:, None, :, None]
+        if self.window:
+            far = self.window.hides(tile.queries.position_table(), tile.keys.position_table())
+            hidden = far[:, None] if hidden is None else hidden | far[:, None]
+            alone = hidden.all(-1, keepdim=True)
+            if alone.any():
+                blind = alone if blind is None else blind | alone
+        return hidden, blind
+
+    def bias(self, hidden: Tensor) -> Tensor:
+        """Adding this is several times faster than `masked_fill` on the scores."""
+        return hidden.view(torch.uint8).to(self.dtype).mul_(torch.finfo(self.dtype).min)
+
+    def flash(self, tile: Tile) -> Tensor:
+        hidden, blind = self.masks(tile)
+        out = F.scaled_dot_product_attention(
+            tile.queries.read(self.q, tile.heads).to(self.dtype),
+            tile.keys.read(self.k, tile.heads).to(self.dtype),
+            tile.keys.read(self.v, tile.heads).to(self.dtype),
+            None if hidden is None else self.bias(hidden),
+        )
+        return out.masked_fill_(blind, 0) if self.window and blind is not None else out
+
+    def probabilities(self, tile: Tile, q: Tensor, k: Tensor, maps: Tensor | None = None) -> Tensor:
+        """(count * heads, R, C), also written to their place in `maps`."""
+        scores = q.new_empty(len(q), q.shape[1], k.shape[1])
+        scores.baddbmm_(q, k.mT, beta=0, alpha=self.scale)
+        by_head = scores.view(tile.keys.count, -1, *scores.shape[1:])
+        hidden, blind = self.masks(tile)
+        if hidden is not None:
+            by_head.add_(self.bias(hidden))
+        torch.softmax(scores, -1, out=scores)
+        if blind is not None:
+            by_head.mul_(~blind)
+        if maps is not None:
+            masks = [mask for mask in (hidden, blind) if mask is not None]
+            if masks and scores.sum().isnan():  # a real token's NaN stays out of the padding
+                for mask in masks:
+                    by_head.masked_fill_(mask, 0)
+            maps[tile.place()] = by_head.to(maps.dtype)
+        return scores
+
+
+def _rows(x: Tensor) -> Tensor:
+    """(B, T, H, d) or (N, H, d) -> (rows, H, d)."""
+    return x.flatten(0, -3)
+
+
+def _batch_and_length(q: Tensor, mask: Tensor | None) -> tuple[int, int]:
+    shape = q.shape if mask is None else mask.shape
+    return shape[0], shape[1]
+
+
+def _maps_shape(q: Tensor, mask: Tensor | None, need_maps: bool) -> tuple[int, ...]:
+    batch, length = _batch_and_length(q, mask)
+    return (batch, q.shape[-2], length, length) if need_maps else (0,)
+
+
+@operator(lambda q, k, v, *_: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)))
+def tiled_attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    skip_padding: bool,
+    before: int | None,
+    after: int | None,
+    p: float,
+    grad_out: Tensor | None,
+    grad_maps: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    call = _Call(q, k, v, mask, skip_padding, before, after, flash=False)
+    coins = None if seed is None else Coins(seed, p)
+    grads = [memory.zeros(x.shape, call.dtype) for x in (q, k, v)]
+    grad_q, grad_k, grad_v = map(_rows, grads)
+    grad_out = _rows(torch.zeros_like(q) if grad_out is None else grad_out.contiguous())
+    for tile in call.tiles:
+        _, heads, queries, keys, shared = tile
+        tile_q, tile_k = call.read(queries, call.q, tile), call.read(keys, call.k, tile)
+        probs = kept = call.probabilities(tile, tile_q, tile_k)
+        grad = call.read(queries, grad_out, tile)
+        if coins:
+            grad = grad * survivor_scale(p)
+        grad_probs = torch.bmm(grad, call.read(keys, call.v, tile).mT)
+        if coins:
+            keep = coins.toss(probs.shape).to(call.dtype)
+            grad_probs.mul_(keep)
+            kept = keep.mul_(probs)
+        keys.write(grad_v, heads, torch.bmm(kept.mT, grad), shared)
+        if grad_maps is not None:
+            grad_probs.add_(_without_padding(grad_maps[tile.place()], call.masks(tile)))
+        grad_scores = torch.ops.aten._softmax_backward_data(grad_probs, probs, -1, call.dtype)
+        queries.write(grad_q, heads, torch.bmm(grad_scores, tile_k).mul_(call.scale))
+        keys.write(grad_k, heads, torch.bmm(grad_scores.mT, tile_q).mul_(call.scale), shared)
+    return grads[0].to(q.dtype), grads[1].to(k.dtype), grads[2].to(v.dtype)
+
+
+def _without_padding(grad: Tensor, masks: tuple[Tensor | None, ...]) -> Tensor:
+    """The zeros of a map are constants, and the gradient of an entropy is infinite there."""
+    for mask in masks:
+        grad = grad if mask is None else grad.masked_fill(mask, 0)
+    return grad.flatten(0, 1)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    *ctx.settings, ctx.need_maps = inputs[5:]
+    ctx.set_materialize_grads(False)
+
+
+def _backward(
+    ctx: Any, grad_out: Tensor | None, grad_maps: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    arguments = *ctx.saved_tensors, *ctx.settings, grad_out, grad_maps if ctx.need_maps else None
+    return *tiled_attention_backward(*arguments), *[None] * 7
+
+
+def _fake(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(_maps_shape(q, mask, need_maps=rest[-1]))
+
+
+@differentiable(_fake, _save, _backward)
+def tiled_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    skip_padding: bool,
+    before: int | None,
+    after: int | None,
+    p: float,
+    need_maps: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the maps or an empty tensor."""
+    flash = not need_maps and seed is None
+    call = _Call(q, k, v, mask, skip_padding, before, after, flash)
+    coins = None if seed is None else Coins(seed, p)
+    out = memory.zeros(q.shape, q.dtype)
+    maps = memory.zeros(_maps_shape(q, mask, need_maps), q.dtype)
+    out_rows = _rows(out)
+    for tile in call.tiles:
+        if flash:
+            values = call.flash(tile)
+        else:
+            tile_q, tile_k = (
+                call.read(tile.queries, call.q, tile),
+                call.read(tile.keys, call.k, tile),
+            )
+            probs = call.probabilities(tile, tile_q, tile_k, maps if need_maps else None)
+            if coins:
+                probs.mul_(coins.toss(probs.shape))
+            values = torch.bmm(probs, call.read(tile.keys, call.v, tile))
+        tile.queries.write(out_rows, tile.heads, values)
+    return out.mul_(survivor_scale(p)) if coins else out, maps

@@ -1,0 +1,46 @@
+"""What this CPU is good at. Read from its capabilities, never timed, so that results repeat."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """From what size oneDNN's float32 matmul beats the stock one."""
+
+    products: float = math.inf
+    """The least number of multiply-adds."""
+    weights: float = math.inf
+    """The least number of elements in the weight."""
+    gradient_width: float = math.inf
+    """For the weight's gradient, which pays for a transposition: the least width of the layer."""
+
+
+STOCK = Tuning()
+# On AMD, MKL keeps to AVX2. Zen 4 runs AVX-512 at half width, so oneDNN wins by its packing of
+# large weights alone. Zen 5 runs it at full width, and oneDNN is twice as fast.
+ZEN4 = Tuning(products=1 << 22, weights=1 << 19)
+ZEN5 = Tuning(products=1 << 22, weights=1 << 13, gradient_width=768)
+
+CAPABILITIES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+
+
+def has_onednn(*operators: str) -> bool:
+    """Whether this build of torch has these private operators, named as `namespace.operator`."""
+    names = (name.split(".") for name in operators)
+    found = all(hasattr(getattr(torch.ops, space), name) for space, name in names)
+    return found and bool(torch.backends.mkldnn.is_available())
+
+
+def choose(capabilities: Mapping[str, Any]) -> Tuning:
+    amd = capabilities.get("sse4a")  # an extension that Intel never took up
+    if not (amd and capabilities.get("avx512_f") and has_onednn("mkldnn._linear_pointwise")):
+        return STOCK
+    return ZEN5 if capabilities.get("avx512_vp2intersect") else ZEN4
+
+
+tuning = choose(CAPABILITIES)

@@ -1,0 +1,170 @@
+"""The one place that decides how a call runs: on which back end, packed or padded, fused or not."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as registry
+from torch.nn.utils.prune import BasePruningMethod
+
+from prenorm.backends.cpu import Cpu
+from prenorm.backends.stock import Backend, Reference
+from prenorm.layout import Layout
+
+CPU, STOCK, REFERENCE = Cpu(), Backend(), Reference()
+
+_STOCK_TYPES: set[type] = {nn.Sequential, nn.Linear, nn.LayerNorm, nn.GELU, nn.Dropout}
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+
+Class = TypeVar("Class", bound=type)
+
+
+class Route(NamedTuple):
+    backend: Backend
+    layout: Layout
+    obstacle: str | None = None
+    """What keeps this call from the fastest route, if anything does."""
+
+
+class Layer(nn.Module):
+    """A module that chooses a route when called, or follows that of its parent."""
+
+    def mixers(self) -> Iterable[nn.Module]:
+        """The children that look across tokens. Only a stock one can take them packed."""
+        return ()
+
+    def reset_parameters(self) -> None:
+        """Draw all weights anew, as after `to_empty`."""
+        pending = list(self.children())[::-1]
+        while pending:
+            child = pending.pop()
+            if callable(reset := getattr(child, "reset_parameters", None)):
+                reset()
+            else:
+                pending += list(child.children())[::-1]
+
+
+def choose(module: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
+    if obstacle := _why_plain(x):
+        backend: Backend = REFERENCE
+    else:
+        backend, obstacle = CPU if x.is_cpu else STOCK, _why_padded(module)
+    return Route(backend, backend.layout(x, mask, skip_padding, may_pack=not obstacle), obstacle)
+
+
+def stock(cls: Class) -> Class:
+    """Declare that this exact class may be run without its `__call__`."""
+    _STOCK_TYPES.add(cls)
+    return cls
+
+
+def may_bypass(module: nn.Module, route: Route) -> bool:
+    """Whether running our own operators in place of `module(x)` can change nothing but speed."""
+    if not _is_stock(module) or (route.obstacle and (_has_hooks(module) or _global_hooks())):
+        return False
+    if module._forward_pre_hooks:  # pruning is no obstacle, but it has to run
+        return False
+    return all(p is None or type(p) in _PLAIN_TENSORS for p in module._parameters.values())
+
+
+class _State(threading.local):  # a ContextVar would break a compiled graph
+    reference = False
+
+
+_state = _State()
+
+
+def reference() -> AbstractContextManager[None]:
+    """Inside this context, in this thread, everything runs as plain PyTorch formulas.
+
+    Use it for second derivatives, for gradients with respect to the maps, and to check a result.
+    """
+    return using_reference(True)
+
+
+@contextmanager
+def using_reference(enabled: bool) -> Iterator[None]:
+    before, _state.reference = _state.reference, enabled
+    try:
+        yield
+    finally:
+        _state.reference = before
+
+
+def under_transform() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _why_plain(x: Tensor) -> str | None:
+    if _state.reference:
+        return "the call is inside reference()"
+    if under_transform():
+        return "a torch.func transform or forward-mode AD is active"
+    if _exporting() or torch.jit.is_tracing():
+        return "the module is being exported"
+    if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+        return "a dispatch mode is active"
+    if type(x) not in _PLAIN_TENSORS or x.is_meta:
+        return "the input is a meta tensor, or of a tensor subclass"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _exporting() -> bool:
+    """Evaluated for real: when traced, `is_exporting` is true under plain compile in torch 2.11."""
+    return torch.compiler.is_exporting()
+
+
+def _why_padded(root: Layer) -> str | None:
+    if _global_hooks():
+        return "a global module hook is registered"
+    found = _find_obstacle(root)
+    if found is None:
+        return None
+    culprit, cause = found
+    name = next(name for name, module in root.named_modules() if module is culprit)
+    return f"{name} {cause}"
+
+
+def _find_obstacle(parent: nn.Module) -> tuple[nn.Module, str] | None:
+    if isinstance(parent, Layer):
+        for mixer in parent.mixers():
+            if not _is_stock(mixer):
+                return mixer, "was replaced, wrapped or subclassed"
+    for child in parent._modules.values():
+        if child is None:
+            continue
+        if _has_hooks(child):
+            return child, "has a hook"
+        if child._modules and (found := _find_obstacle(child)):
+            return found
+    return None
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return (
+        type(module) in _STOCK_TYPES
+        and "forward" not in module.__dict__
+        and module._compiled_call_impl is None
+    )
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """Whether a hook could see this module's tensors. Pruning's hook touches only the weight."""
+    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    hooks = module._forward_pre_hooks
+    return bool(hooks) and not all(isinstance(hook, BasePruningMethod) for hook in hooks.values())
+
+
+def _global_hooks() -> bool:
+    return bool(
+        registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
+    )

@@ -1,5 +1,7 @@
 """The one place that decides how a call runs: on which back end, packed or padded, fused or not."""
 
+import importlib.util
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,9 +15,10 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from prenorm.backends.cpu import Cpu
 from prenorm.backends.stock import Backend, Reference
-from prenorm.layout import Layout
+from prenorm.layout import Layout, compute_dtype
 
 CPU, STOCK, REFERENCE = Cpu(), Backend(), Reference()
+CUDA_KERNELS = os.environ.get("PRENORM_CUDA_KERNELS") == "1"  # opt-in: they have not run on a GPU
 
 _STOCK_TYPES: set[type] = {nn.Sequential, nn.Linear, nn.LayerNorm, nn.GELU, nn.Dropout}
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -52,8 +55,39 @@ def choose(module: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) ->
     if obstacle := _why_plain(x):
         backend: Backend = REFERENCE
     else:
-        backend, obstacle = CPU if x.is_cpu else STOCK, _why_padded(module)
+        backend, obstacle = CPU if x.is_cpu else _accelerator(x), _why_padded(module)
     return Route(backend, backend.layout(x, mask, skip_padding, may_pack=not obstacle), obstacle)
+
+
+def _accelerator(x: Tensor) -> Backend:
+    if not (x.is_cuda and CUDA_KERNELS):
+        return STOCK
+    if reason := _why_no_kernels(x.device, compute_dtype(x)):
+        return _WithoutKernels(reason)
+    from prenorm.backends.cuda import CUDA  # not at the top, as it loads Triton
+
+    return CUDA
+
+
+class _WithoutKernels(Backend):
+    """The stock route, for a user who asked for the kernels and should learn why they are off."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def describe(self, x: Tensor, layout: Layout, heads: int) -> dict[str, str]:
+        operators = super().describe(x, layout, heads)
+        return operators | {"attention": f"{operators['attention']} ({self.reason})"}
+
+
+@torch.compiler.assume_constant_result
+def _why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    least = {torch.float32: (7, 5), torch.float16: (7, 5), torch.bfloat16: (8, 0)}.get(dtype)
+    if least is None or torch.version.hip or torch.cuda.get_device_capability(device) < least:
+        return f"there are no kernels for {dtype} on this card"
+    return None
 
 
 def stock(cls: Class) -> Class:

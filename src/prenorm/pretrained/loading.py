@@ -1,0 +1,94 @@
+"""`load` and `convert`."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils.hub import cached_file
+
+from prenorm.pretrained.blocks import build_encoder
+from prenorm.pretrained.checks import difference, family_of, skeleton_of
+from prenorm.pretrained.module import Moved, Pretrained
+from prenorm.pretrained.table import Family
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    architecture: str | None = None,
+    dtype: torch.dtype | str = "auto",
+    **options: Any,
+) -> Pretrained:
+    """A checkpoint from the Hugging Face hub or a folder, on our blocks, in eval mode.
+
+    Args:
+        architecture: the `transformers` class to load it as, such as
+            `"BertForTokenClassification"`. By default the checkpoint's own.
+        dtype: by default the checkpoint's own.
+        options: as for `from_pretrained`: `revision`, `cache_dir`, or settings to override.
+            `num_labels` or `id2label` asks for a classifier, which is new unless the checkpoint
+            has one of that size.
+    """
+    config, _ = transformers.AutoConfig.from_pretrained(
+        name_or_folder, return_unused_kwargs=True, **{**options, "trust_remote_code": False}
+    )
+    family = family_of(config)  # refuse before the weights are downloaded
+    classify = "num_labels" in options or "id2label" in options
+    model, report = _model_class(config, family, architecture, classify).from_pretrained(
+        name_or_folder,
+        dtype=dtype,
+        output_loading_info=True,
+        **{"ignore_mismatched_sizes": classify, **options},
+    )
+    module = convert(model)
+    # transformers draws what it cannot read at random, and only warns. That is for heads alone.
+    drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    kept = module.shell.state_dict()
+    if lacking := sorted(key for key in drawn if key not in kept or "_embeddings." in key):
+        raise ValueError(
+            f"{name_or_folder} lacks {len(lacking)} of the encoder's weights, such as {lacking[0]}"
+        )
+    where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
+    if file := cached_file(name_or_folder, "config.json", local_files_only=True, **where):
+        module.origin = os.path.dirname(os.path.abspath(file))
+    return module
+
+
+def convert(model: transformers.PreTrainedModel) -> Pretrained:
+    """The same from a model in memory, which stays as it is and shares no weight with ours."""
+    if not type(model).__module__.startswith("transformers.models."):
+        raise TypeError(
+            f"convert takes a model of one of transformers' own classes; got {type(model).__name__}"
+            ". Pass the one inside it; from a peft model, the result of merge_and_unload()."
+        )
+    family = family_of(model.config)
+    trunk, stock = family.trunk_of(model), family.trunk_of(skeleton_of(model))
+    if not hasattr(stock, family.layers.split(".")[0]):
+        raise ValueError(f"{type(model).__name__} has no encoder layers at {family.layers!r}")
+    for name in family.replaced:
+        if found := difference(trunk.get_submodule(name), stock.get_submodule(name), name):
+            raise ValueError(f"cannot convert a model whose layers were altered: {found}")
+    # deepcopy takes what its memo holds as copied already, so the layers are left behind.
+    shell = copy.deepcopy(
+        model, {id(trunk.get_submodule(name)): Moved() for name in family.replaced}
+    )
+    return Pretrained(shell, build_encoder(trunk, family), family).eval()
+
+
+def _model_class(config: Any, family: Family, architecture: str | None, classify: bool) -> Any:
+    stem = type(config).__name__.removesuffix("Config")
+    if architecture is None:
+        architecture = (config.architectures or [f"{stem}Model"])[0]
+        if classify and not architecture.endswith("Classification"):
+            architecture = stem + next(
+                end for end in family.heads if end.endswith("Classification")
+            )
+    found = getattr(transformers, architecture, None)
+    if getattr(found, "config_class", None) is not type(config):
+        raise ValueError(
+            f"{architecture} is not one of transformers' classes for {config.model_type}; "
+            f'to load the encoder alone, pass architecture="{stem}Model"'
+        )
+    return found

@@ -1,0 +1,195 @@
+"""`load` and `save`, on folders of tiny models."""
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+from prenorm import Window
+from prenorm.pretrained import convert, load, save
+from tests.test_pretrained import (
+    TINY,
+    assert_close,
+    config_of,
+    encode,
+    inputs_for,
+    logits_of,
+    tiny,
+)
+
+CHECKPOINTS = [
+    *((family, "Model", {}) for family in TINY),
+    *((family, "ForMaskedLM", {}) for family in ("Bert", "Roberta", "ModernBert", "Esm")),
+    ("Bert", "ForMultipleChoice", {}),
+    ("DistilBert", "ForSequenceClassification", {}),
+    ("ViT", "ForImageClassification", {"qkv_bias": False}),
+    ("Dinov2", "ForImageClassification", {"use_swiglu_ffn": True}),
+    ("Whisper", "ForConditionalGeneration", {}),
+    ("Whisper", "ForAudioClassification", {}),
+]
+
+
+def read_back(model, folder):
+    loaded, report = type(model).from_pretrained(
+        folder, output_loading_info=True, attn_implementation="eager"
+    )
+    assert not any(report.values())
+    return loaded
+
+
+def train(module, loss):
+    optimizer = torch.optim.AdamW([p for p in module.parameters() if p.requires_grad], lr=0.03)
+    module.train()
+    for _ in range(5):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+    module.eval()
+
+
+@pytest.mark.parametrize(("family", "head", "settings"), CHECKPOINTS, ids=str)
+def test_a_round_trip_changes_no_bit(family, head, settings, tmp_path):
+    model = tiny(family, head, **settings)
+    model.save_pretrained(tmp_path / "theirs")
+    save(load(tmp_path / "theirs"), tmp_path / "ours")
+    theirs, ours = (
+        safetensors.torch.load_file(tmp_path / folder / "model.safetensors")
+        for folder in ("theirs", "ours")
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "ours").architectures == [
+        family + head
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("Bert", "ForMaskedLM"),
+        ("ModernBert", "ForMaskedLM"),
+        ("Esm", "ForSequenceClassification"),
+        ("Dinov2", "ForImageClassification"),
+        ("Whisper", "ForAudioClassification"),  # its k has no bias for ours to be saved in
+    ],
+)
+def test_fine_tuned_weights_reach_transformers(family, head, tmp_path):
+    model, inputs = tiny(family, head), inputs_for(family, lengths=(9, 9))
+    model.save_pretrained(tmp_path)
+    module = load(tmp_path)
+    train(module, lambda: module.head(module(**inputs)[0]).sin().sum())
+    save(module, tmp_path)
+    logits = module.head(module(**inputs)[0])
+    assert not torch.allclose(logits, logits_of(model, inputs), atol=0.01)
+    assert_close(logits, logits_of(read_back(model, tmp_path), inputs))
+
+
+def test_a_model_without_its_pooler_is_saved(tmp_path):
+    model, inputs = transformers.BertModel(config_of("Bert"), False).eval(), inputs_for("Bert")
+    save(convert(model), tmp_path)
+    assert_close(load(tmp_path)(**inputs)[0], encode(model, inputs)[0])
+
+
+def test_load_makes_a_new_head_and_keeps_the_encoder(tmp_path):
+    model, inputs = tiny("Bert", "ForMaskedLM"), inputs_for("Bert")
+    model.save_pretrained(tmp_path)
+    for options, shape in [
+        ({"num_labels": 5}, (3, 5)),
+        ({"id2label": {0: "a", 1: "b", 2: "c"}}, (3, 3)),  # in place of the five just saved
+        ({"num_labels": 4, "architecture": "BertForTokenClassification"}, (3, 11, 4)),
+    ]:
+        module = load(tmp_path, **options)
+        hidden, _ = module(**inputs)
+        assert_close(hidden, encode(model, inputs)[0])
+        assert module.head(hidden).shape == shape
+        save(module, tmp_path)
+    assert_close(load(tmp_path, num_labels=4).head(hidden), module.head(hidden))
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_load_takes_a_dtype(family, tmp_path):
+    model, inputs = tiny(family), inputs_for(family)
+    model.save_pretrained(tmp_path)
+    assert_close(load(tmp_path, dtype=torch.float64)(**inputs)[0].float(), encode(model, inputs)[0])
+    half = load(tmp_path, dtype=torch.bfloat16)
+    assert half(**inputs)[0].dtype == torch.bfloat16
+    save(half, tmp_path / "half")
+    torch.testing.assert_close(load(tmp_path / "half").state_dict(), half.state_dict())
+
+
+def test_a_refused_setting_can_be_overridden(tmp_path):
+    tiny("Whisper", encoder_layerdrop=0.1).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="encoder_layerdrop"):
+        load(tmp_path)
+    assert load(tmp_path, encoder_layerdrop=0.0).config.encoder_layerdrop == 0
+
+
+def test_load_refuses_to_draw_encoder_weights_at_random(tmp_path):
+    tiny("Bert").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"lacks .*encoder\.layer\.2"):
+        load(tmp_path, num_hidden_layers=3)
+    with pytest.raises(ValueError, match=r"lacks .*word_embeddings"):
+        load(tmp_path, num_labels=2, vocab_size=50)
+    with pytest.raises(ValueError, match='architecture="BertModel"'):
+        load(tmp_path, architecture="ViTModel")
+
+
+def test_the_tokenizer_goes_along_and_overwrites_none(tmp_path):
+    def tokenizer(*words):
+        tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *words]
+        return transformers.BertTokenizer({token: i for i, token in enumerate(tokens)})
+
+    tiny("Bert").save_pretrained(tmp_path / "source")
+    tokenizer("old").save_pretrained(tmp_path / "source")
+    tokenizer("new").save_pretrained(tmp_path / "own")
+    for folder, word in (("empty", "old"), ("own", "new")):
+        save(load(tmp_path / "source"), tmp_path / folder)
+        assert word in transformers.AutoTokenizer.from_pretrained(tmp_path / folder).get_vocab()
+
+
+def test_lora_trains_merges_and_saves(tmp_path):
+    model, inputs = tiny("Bert", "ForSequenceClassification"), inputs_for("Bert")
+    config = peft.LoraConfig(target_modules=["qkv", "out", "ffn.0"], modules_to_save=["classifier"])
+    adapted = peft.get_peft_model(convert(model), config)
+    train(adapted, lambda: adapted.head(adapted(**inputs)[0]).sin().sum())
+    hidden, _ = adapted(**inputs)
+    logits = adapted.head(hidden)
+    assert not torch.allclose(hidden, encode(model, inputs)[0], atol=0.01)
+    with pytest.raises(TypeError, match="merge_and_unload"):
+        save(adapted, tmp_path)
+    with pytest.raises(ValueError, match="Merge adapters"):
+        save(adapted.get_base_model(), tmp_path)
+    save(adapted.merge_and_unload(), tmp_path)
+    assert_close(read_back(model, tmp_path)(**inputs).logits, logits)
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda module: parametrizations.weight_norm(module.encoder.blocks[0].attn.out),
+        lambda module: parametrizations.weight_norm(module.shell.classifier),
+        lambda module: prune.l1_unstructured(module.encoder.blocks[0].ffn[0], "weight", 0.5),
+        lambda module: module.encoder.blocks.pop(1),
+        lambda module: module.encoder.blocks[0].ffn.__setitem__(1, nn.GELU("tanh")),
+        lambda module: setattr(module.encoder.blocks[0].attn, "window", Window(2, 2)),
+        lambda module: setattr(module.shell, "classifier", nn.Linear(16, 7)),
+    ],
+)
+def test_save_refuses_what_transformers_would_load_differently(alter, tmp_path):
+    module = convert(tiny("Bert", "ForSequenceClassification"))
+    alter(module)
+    with pytest.raises(ValueError, match="could not load"):
+        save(module, tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_parametrization_made_permanent_is_saved(tmp_path):
+    model, inputs = tiny("Bert"), inputs_for("Bert")
+    module = convert(model)
+    qkv = module.encoder.blocks[0].attn.qkv
+    parametrize.register_parametrization(qkv, "weight", nn.Tanh())
+    parametrize.remove_parametrizations(qkv, "weight")
+    save(module, tmp_path)
+    assert_close(encode(read_back(model, tmp_path), inputs)[0], module(**inputs)[0])

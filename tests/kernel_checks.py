@@ -1,0 +1,313 @@
+"""The CUDA back end against the reference: kernel by kernel, then end to end.
+
+`test_gpu.py` runs these on a GPU. `test_kernels.py` runs them on CPU tensors in Triton's
+interpreter, which is chosen when Triton is imported and so needs a process of its own.
+"""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import prenorm
+from prenorm import Encoder, TransformerBlock, Window
+from prenorm.backends import stock
+from prenorm.backends.cuda import CUDA, dropout, flash, launch, norm
+from prenorm.route import REFERENCE
+from prenorm.selection import Cut
+from tests import flash_stand_in
+from tests.support import (
+    assert_all_close,
+    assert_matches_reference,
+    exact_results,
+    mask_of,
+    operators,
+    results,
+    shaken,
+)
+from tests.test_routes import random_case
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+# The interpreter's bf16 products are wrong.
+HALVES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]
+_STAND_IN = flash_stand_in.register() if INTERPRETED else None
+
+
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch):
+    """Inputs of any size take the kernels, and what those allocate starts as NaN."""
+    empty = launch.empty
+
+    def poisoned(*arguments):
+        buffer = empty(*arguments)
+        return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
+
+    monkeypatch.setattr(launch, "empty", poisoned)
+    monkeypatch.setattr(stock, "_WORTH_A_SYNC", 0)
+    monkeypatch.setattr("prenorm.route.CUDA_KERNELS", True)
+    if INTERPRETED:
+        monkeypatch.setattr("prenorm.route.CPU", CUDA)
+        monkeypatch.setattr(flash, "AVAILABLE", True)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def with_gradients(function, *inputs):
+    """The results of `function`, and the gradients of a fixed loss on them."""
+    inputs = [None if x is None else x.detach().requires_grad_() for x in inputs]
+    outputs = function(*inputs)
+    loss = sum((o * torch.arange(o.numel()).view(o.shape).sin().to(o)).sum() for o in outputs)
+    return [*outputs, *torch.autograd.grad(loss, [x for x in inputs if x is not None])]
+
+
+def assert_agree(fast, exact, *inputs):
+    doubles = [None if x is None else x.double() for x in inputs]
+    assert_all_close(with_gradients(fast, *inputs), with_gradients(exact, *doubles))
+
+
+def assert_as_accurate(fast, plain, exact):
+    for got, peer, want in zip(fast, plain, exact, strict=True):
+        assert got.dtype == peer.dtype
+        assert (got - want).norm() <= 4 * (peer - want).norm()
+
+
+@pytest.mark.parametrize("trailing", [(5,), (3, 400), (0, 4)])
+def test_pack_and_unpack(trailing):
+    mask = mask_of([4, 0, 2], 5, "holes", DEVICE)
+    layout = CUDA.layout(randn(3, 5, 1), mask, True, True)
+    plain = stock.Backend().layout(randn(3, 5, 1), mask, True, True)
+    inputs = randn(3, 5, *trailing), randn(6, *trailing)
+    got = with_gradients(lambda x, y: [layout.pack(x), layout.unpack(y)], *inputs)
+    want = with_gradients(lambda x, y: [plain.pack(x), plain.unpack(y)], *inputs)
+    assert all(map(torch.equal, got, want))
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("width", [1, 24, 300])
+def test_add_norm(width, added, affine, monkeypatch):
+    monkeypatch.setattr(norm, "_PARTS", 2)
+
+    def fast(x, branch, weight, bias):
+        return norm.cuda_add_norm(x, branch, weight, bias, 0.01, False)[not added :]
+
+    def exact(x, branch, weight, bias):
+        x = x + branch if added else x
+        return (x, F.layer_norm(x, [width], weight, bias, 0.01))[not added :]
+
+    parameters = (randn(width), randn(width)) if affine else (None, None)
+    branch = randn(5, width) if added else None
+    assert_agree(fast, exact, randn(width, 5).T + 3, branch, *parameters)
+
+
+def test_add_norm_has_the_dtypes_of_cuda_autocast():
+    x, branch, module = randn(3, 8), randn(3, 8, dtype=torch.float16), nn.LayerNorm(8).to(DEVICE)
+    before = torch.is_autocast_enabled("cuda")
+    torch.set_autocast_enabled("cuda", True)  # the context manager refuses without a GPU
+    try:
+        both = CUDA.add_norm(x, branch, module), CUDA.add_norm(branch, branch, module)
+    finally:
+        torch.set_autocast_enabled("cuda", before)
+    assert [x.dtype for x in both[0]] == [torch.float32, torch.float32]
+    assert [x.dtype for x in both[1]] == [torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("gelu", [False, True])
+def test_finish_draws_one_mask_forward_and_backward(gelu, added):
+    x, seed = 3 * randn(7, 333), dropout.draw_seed(randn(1), 0.3)
+    factors = dropout.cuda_finish(torch.ones_like(x), False, 0.3, seed, None)
+    assert factors.unique().tolist() == pytest.approx([0, 1 / 0.7])
+
+    def exact(x, plus):
+        return [(F.gelu(x) if gelu else x) * factors + (plus if added else 0)]
+
+    def fast(x, plus):
+        return [dropout.cuda_finish(x, gelu, 0.3, seed, plus)]
+
+    assert_agree(fast, exact, x, randn(333, 7).T if added else None)
+
+
+def test_dropout_has_its_rate_and_independent_draws():
+    ones = torch.ones(64, 1024, device=DEVICE)
+    assert not CUDA.finish(ones[:1], False, 1.0, None).any()
+    assert abs((CUDA.finish(ones, False, 0.001, None) == 0).sum() - 65.5) < 4 * 65.5**0.5
+    coins = CUDA.finish(ones, False, 0.5, None).flatten() - 1
+    for lag in (1, 2, 4, 8, 1024):
+        assert (coins * coins.roll(lag)).mean().abs() < 4 / 256
+
+
+@pytest.mark.parametrize("may_pack", [False, True])
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize(
+    ("side", "length", "window"),
+    [("left", 72, None), ("holes", 72, Window(3, 9)), ("holes", 43, Window.causal())],
+    ids=str,
+)
+def test_attention_and_maps(side, length, skip_padding, may_pack, window):
+    mask = mask_of([0, 35], length, side, DEVICE)
+    layout = CUDA.layout(randn(2, length, 1), mask, skip_padding, may_pack)
+
+    def attend(backend, layout, qkv):
+        q, k, v = (layout.pack(qkv) if layout.packed else qkv).unbind(-3)
+        out, maps = backend.attend(q, k, v, layout, window, 0.0, Cut())
+        assert not maps[mask[:, None, None, :].expand_as(maps)].any()
+        return layout.leave(out.flatten(-2)), maps
+
+    plain = REFERENCE.layout(randn(2, length, 1), mask, skip_padding, False)
+    assert_agree(
+        lambda qkv: attend(CUDA, layout, qkv),
+        lambda qkv: attend(REFERENCE, plain, qkv),
+        randn(2, length, 3, 1, 5),
+    )
+
+
+def test_a_local_window_never_reads_distant_tokens():
+    layout = CUDA.layout(randn(1, 160, 1), None, True, True)
+    q, k, v = randn(3, 1, 160, 1, 4)
+    v[:, 0] = v[:, -1] = torch.nan  # even with a weight of 0, these would show
+    out, _ = CUDA.attention(q, k, v, layout, Window(4, 4), 0.0, False)
+    assert out[:, 64:96].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window"), [(torch.float32, Window(11, 30)), (torch.float16, None)], ids=str
+)
+def test_attention_draws_one_mask_forward_and_backward(dtype, window):
+    """With the identity for values, the output is the map after dropout."""
+    layout = CUDA.layout(randn(2, 48, 1), mask_of([5, 45], 48, "holes", DEVICE), True, True)
+    q, k, v = randn(3, 50, 2, 48, dtype=dtype)
+    identity = F.one_hot(layout.index % 48, 48).to(dtype)[:, None].expand(-1, 2, -1)
+
+    def attend(q, k, v, need_maps=False):
+        torch.manual_seed(1)
+        return CUDA.attention(q, k, v, layout, window, 0.25, need_maps)
+
+    dropped, maps = attend(q, k, identity, True)
+    kept = stock.heads_first(dropped, layout) != 0
+    assert abs(kept[maps > 0].float().mean() - 0.75) < 0.03
+    assert not torch.equal(kept[:, 0], kept[:, 1])
+
+    def formula(*qkv):
+        padded = prenorm.layout.Layout(2, 48, layout.mask, True, layout.index)
+        q, k, v = (stock.heads_first(x, padded) for x in qkv)
+        maps = prenorm.formulas.probabilities(q, k, padded, window)
+        return [padded.pack((maps * kept / 0.75 @ v).transpose(1, 2))]
+
+    assert_as_accurate(
+        with_gradients(lambda *qkv: attend(*qkv)[:1], q, k, v),
+        with_gradients(formula, q, k, v),
+        with_gradients(formula, q.double(), k.double(), v.double()),
+    )
+
+
+def small_seeds(count):
+    """The interpreter takes milliseconds for each row."""
+    sizes = ((seed, random_case(seed, "cpu")[1].shape[:2].numel()) for seed in range(200))
+    return [seed for seed, tokens in sizes if tokens <= 10][:count]
+
+
+@pytest.mark.parametrize("seed", small_seeds(8) if INTERPRETED else range(40))
+def test_random_encoders_and_inputs_on_the_kernels(seed):
+    encoder, x, mask, asked = random_case(seed, DEVICE)
+    assert prenorm.explain(encoder, x, mask).backend == "cuda"
+    assert_matches_reference(encoder, x, mask, need_weights=asked)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    ("lengths", "skip_padding", "window", "flashes"),
+    [
+        (None, True, None, True),
+        ([0, 6, 3], True, None, True),
+        ([0, 6, 3], False, None, True),
+        ([0, 6, 3], True, Window.causal(), True),
+        ([0, 6, 3], False, Window.causal(), False),
+        ([0, 6, 3], True, Window(1, 1), False),
+    ],
+    ids=str,
+)
+def test_half_precision_takes_flash_where_it_is_right(
+    lengths, skip_padding, window, flashes, dtype
+):
+    block = shaken(TransformerBlock(32, 2, 32, skip_padding=skip_padding)).to(DEVICE, dtype)
+    block.attn.window = window
+    x, mask = randn(3, 8, 32, dtype=dtype), lengths and mask_of(lengths, 8, "holes", DEVICE)
+    with operators() as ran:
+        fast = results(block, x, mask)
+    with prenorm.reference():
+        plain = results(block, x, mask)
+    assert ("aten::_flash_attention_backward" in ran) == flashes
+    assert_as_accurate(fast, plain, exact_results(block, x, mask))
+
+
+def test_autocast_has_the_dtypes_and_the_accuracy_of_the_formulas():
+    block = shaken(TransformerBlock(32, 2, 32, skip_padding=True)).to(DEVICE)
+    x, mask = randn(2, 8, 32), mask_of([8, 3], 8, device=DEVICE)
+    with torch.autocast(DEVICE, torch.float16):
+        fast = results(block, x, mask)
+        with prenorm.reference():
+            plain = results(block, x, mask)
+    assert_as_accurate(fast, plain, exact_results(block, x, mask))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0), (2, 3)], ids=str)
+def test_batches_without_a_real_token(shape, skip_padding, dtype):
+    block = TransformerBlock(8, 1, 8, skip_padding=skip_padding, device=DEVICE, dtype=dtype)
+    mask = torch.ones(shape, dtype=torch.bool, device=DEVICE)
+    out, maps, *grads = results(block, randn(*shape, 8, dtype=dtype) * torch.nan, mask)
+    assert all(x.isfinite().all() for x in (out, *grads)) and not maps.any()
+
+
+def test_a_real_nan_stays_in_its_sequence_and_out_of_the_padding():
+    block = TransformerBlock(8, 1, 8, skip_padding=True, device=DEVICE).eval()
+    x, mask = randn(2, 4, 8), mask_of([3, 2], 4, device=DEVICE)
+    x[0, 1] = torch.nan
+    out, maps = block(x, mask)
+    assert out[0, :3].isnan().all() and maps[0, :, :3, :3].isnan().all()
+    assert out[1].isfinite().all() and not maps[0, :, 3].any() and not maps[0, :, :, 3].any()
+
+
+def test_an_entropy_of_the_maps_trains_queries_and_keys():
+    block = TransformerBlock(8, 1, 8, skip_padding=True, device=DEVICE)
+    torch.special.entr(block(randn(2, 4, 8), mask_of([4, 3], 4, device=DEVICE))[1]).sum().backward()
+    grad = block.attn.qkv.weight.grad
+    assert grad.isfinite().all() and grad[:16].ne(0).all() and not grad[16:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_draws_follow_the_seed_whatever_the_grad_mode_or_checkpointing(dtype):
+    encoder = Encoder(1, 8, 1, 8, 0.5, device=DEVICE, dtype=dtype)
+    checkpointed = copy.deepcopy(encoder)
+    checkpointed.checkpoint = True
+    x, mask = randn(2, 4, 8, dtype=dtype), mask_of([4, 2], 4, device=DEVICE)
+    torch.manual_seed(1)
+    expected = results(encoder, x, mask)
+    torch.manual_seed(1)
+    torch.testing.assert_close(results(checkpointed, x, mask), expected)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        assert torch.equal(encoder(x, mask)[0], expected[0])
+        assert not torch.equal(encoder(x, mask)[0], expected[0])
+
+
+@pytest.mark.parametrize(("dtype", "p"), [(torch.float32, 0.5), (torch.float16, 0.0)], ids=str)
+def test_one_compiled_graph_serves_every_batch(dtype, p):
+    block = shaken(TransformerBlock(8, 1, 8, p, skip_padding=True)).to(DEVICE, dtype).train()
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
+    for step, (lengths, length) in enumerate([([3, 1], 3), ([2, 0, 4], 5)]):
+        x, mask = randn(len(lengths), length, 8, dtype=dtype), mask_of(lengths, length)
+        torch.manual_seed(1)
+        expected = results(block, x, mask.to(DEVICE))
+        torch.manual_seed(1)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            torch.testing.assert_close(results(compiled, x, mask.to(DEVICE)), expected)

@@ -1,0 +1,127 @@
+"""The CUDA back end without a GPU: run in Triton's interpreter, and compiled for real cards."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from prenorm import Encoder, route  # noqa: E402
+from prenorm.backends import stock  # noqa: E402
+from prenorm.backends.cuda import CUDA, flash, launch  # noqa: E402
+from tests.support import mask_of, results  # noqa: E402
+
+KERNELS = {
+    "_gather",
+    "_add_norm",
+    "_add_norm_backward",
+    "_finish",
+    "_finish_backward",
+    "_attention",
+    "_maps",
+    "_query_gradient",
+    "_key_gradient",
+}
+
+
+def python(*arguments, **variables):
+    root = Path(__file__).parents[1]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=root, env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="the interpreter of Triton 3.6 needs NumPy 2.3 or earlier",
+)
+def test_the_kernels_match_the_reference_in_the_interpreter():
+    python("-m", "pytest", "-q", "--tb=short", "tests/kernel_checks.py", TRITON_INTERPRET="1")
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Each launch compiles its kernel, specialized as on that card, and runs nothing."""
+
+    def start(capability):
+        compiled = {}
+
+        def warm_up(kernel, programs, *arguments, **options):
+            binary = kernel.warmup(*arguments, grid=(programs,), **options)
+            compiled[binary.hash] = binary
+
+        card = SimpleNamespace(
+            get_current_device=lambda: f"sm_{capability}",
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(
+            sys.modules["triton.runtime.jit"], "driver", SimpleNamespace(active=card)
+        )
+        monkeypatch.setattr(launch, "launch", warm_up)
+        monkeypatch.setattr(flash, "AVAILABLE", False)
+        monkeypatch.setattr(stock, "_WORTH_A_SYNC", 0)
+        monkeypatch.setattr(route, "CPU", CUDA)
+        return compiled.values()
+
+    return start
+
+
+def train(dtype, lengths, length):
+    x, mask = torch.zeros(len(lengths), length, 128, dtype=dtype), mask_of(lengths, length)
+    results(Encoder(1, 128, 2, 128, dtype=dtype), x, mask, need_weights=True)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(80, torch.float32), (90, torch.bfloat16)])
+def test_every_kernel_compiles_once_for_all_batches(capability, dtype, compile_for):
+    compiled = compile_for(capability)
+    train(dtype, [5, 2], 7)
+    first = len(compiled)
+    assert {binary.name for binary in compiled} == KERNELS
+    for lengths, length in [([1], 2), ([1, 0], 1), ([16, 16], 32), ([3] * 16, 100), ([4, 4], 4)]:
+        train(dtype, lengths, length)
+    assert len(compiled) == first
+    for binary in compiled:
+        assert "tf32" not in binary.asm["ptx"]
+        assert binary.metadata.shared <= 99 << 10  # the least that a card from sm_80 on has
+        if binary.name in ("_gather", "_add_norm", "_finish", "_finish_backward", "_maps"):
+            assert "st.global.v" in binary.asm["ptx"], f"{binary.name} stores one element at a time"
+
+
+def test_the_kernels_are_opt_in_and_not_imported_with_the_package():
+    check = "assert prenorm.route.CUDA_KERNELS and 'prenorm.backends.cuda' not in sys.modules"
+    python("-c", f"import sys, prenorm; {check}", PRENORM_CUDA_KERNELS="1")
+    assert route.CUDA_KERNELS is (os.environ.get("PRENORM_CUDA_KERNELS") == "1")
+
+
+@pytest.mark.parametrize(
+    ("installed", "capability", "dtype", "reason"),
+    [
+        (True, (9, 0), torch.bfloat16, None),
+        (True, (8, 0), torch.float32, None),
+        (False, (9, 0), torch.bfloat16, "Triton is not installed"),
+        (True, (7, 5), torch.float16, "compute capability 8.0"),
+        (True, (9, 0), torch.float64, "no kernels for float64"),
+    ],
+)
+def test_the_stock_route_says_why_it_stands_in(installed, capability, dtype, reason, monkeypatch):
+    x = SimpleNamespace(is_cuda=True, is_cpu=False, device=torch.device("cuda", 0), dtype=dtype)
+    monkeypatch.setattr(route, "CUDA_KERNELS", False)
+    assert route._accelerator(x) is route.STOCK
+    monkeypatch.setattr(route, "CUDA_KERNELS", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    if not installed:
+        monkeypatch.setitem(sys.modules, "triton", None)
+    backend = route._accelerator(x)
+    assert backend.name == ("stock" if reason else "cuda")
+    assert reason is None or reason in backend.describe(x, None, 1)["attention"]

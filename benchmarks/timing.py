@@ -4,6 +4,7 @@ import ctypes
 import gc
 import math
 import platform
+import random
 import re
 import statistics
 import sys
@@ -39,22 +40,20 @@ def clock(step: Step, number: int) -> float:
 
 
 def race(steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5) -> dict[str, Timing]:
-    """Warm each step up, then time them in turn, each round on the next batch.
+    """Warm each step up, then time them in turn, each round in a new order and on new batches.
 
-    Runs for at least `rounds` rounds, and on until `seconds` have passed.
+    Runs for at least `rounds` rounds, and on until `seconds` have passed. A turn is one call, or
+    20 ms of calls: a short step would otherwise be timed on the caches of its neighbour.
     """
     for step in steps.values():
         step(0)
-        if clock(step, 1) < 0.05:
-            for number in range(2, 10):
-                step(number)
-    names, samples = list(steps), {name: [] for name in steps}
-    deadline, number = time.perf_counter() + seconds, 0
-    while number < rounds or time.perf_counter() < deadline:
-        first = number % len(names)  # nobody always follows the same neighbour
-        for name in names[first:] + names[:first]:
-            samples[name].append(clock(steps[name], 10 + number))
-        number += 1
+    calls = math.ceil(0.02 / min(clock(step, 1) for step in steps.values()))
+    samples, order = {name: [] for name in steps}, random.Random(0)
+    deadline, done = time.perf_counter() + seconds, 0
+    while done < rounds or time.perf_counter() < deadline:
+        for name in order.sample(list(steps), len(steps)):
+            samples[name] += [clock(steps[name], 2 + done * calls + call) for call in range(calls)]
+        done += 1
     return {name: _summary(times) for name, times in samples.items()}
 
 

@@ -30,6 +30,19 @@ def shaken(module):
     return module.eval()
 
 
+def variant():
+    """An encoder that uses most of the optional parts."""
+    block = prenorm.PostNormBlock.from_parts(
+        attn=prenorm.MultiHeadSelfAttention(
+            16, 2, rotary=prenorm.Rotary(8), window=prenorm.Window(2, 3), post=prenorm.LayerScale(16, 1)
+        ),
+        norm1=torch.nn.RMSNorm(16),
+        norm2=torch.nn.LayerNorm(16),
+        ffn=prenorm.feed_forward(16, 24, activation=prenorm.Gated(torch.nn.GELU()), bias=False),
+    )
+    return prenorm.Encoder.from_blocks([block])
+
+
 def as_list(maps):
     return [m for m in (maps if isinstance(maps, list) else [maps]) if m is not None]
 

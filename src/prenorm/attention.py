@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from prenorm.checks import check_head_mask, check_input, check_maps_fit, check_rate, check_sizes
-from prenorm.ops import may_fuse, run
+from prenorm.ops import run
 from prenorm.parts import Device, Rotary
 from prenorm.route import Layer, Route, choose, may_bypass, stock
 from prenorm.selection import Select, resolve, take
@@ -102,8 +102,8 @@ class MultiHeadSelfAttention(Layer):
         layout, qkv = route.layout, self.qkv
         heads = self.num_heads, self.d_model // self.num_heads
         padded_queries = not layout.packed and layout.index is not None and not route.obstacle
-        if not (padded_queries and isinstance(qkv, nn.Linear) and may_fuse(qkv, route)):
-            return run(qkv, x, route).unflatten(-1, (3, *heads)).unbind(-3)
+        if not (padded_queries and isinstance(qkv, nn.Linear) and may_bypass(qkv, route)):
+            return run(qkv, x, route).reshape(*x.shape[:-1], 3, *heads).unbind(-3)
         # Every position asks, but only real tokens answer: padding needs no key and no value.
         sizes = [self.d_model, 2 * self.d_model]
         weights = qkv.weight.split_with_sizes(sizes)

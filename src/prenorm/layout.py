@@ -80,7 +80,7 @@ class Layout:
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matmul on `x` runs: autocast's, if that is on."""
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return x.dtype

@@ -148,7 +148,7 @@ class Rotary(nn.Module):
         cos, sin = angles.cos(), angles.sin()
         table = torch.stack([cos, cos, -sin, sin], dim=1).view(layout.length, 2, self.head_size)
         table = layout.per_position(table, packed=x.dim() == 3)
-        swapped = x.roll(self.head_size // 2, dims=-1)
+        swapped = torch.cat(x.chunk(2, dim=-1)[::-1], dim=-1)
         return torch.addcmul(x * table[:, :1], swapped, table[:, 1:]).to(x.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

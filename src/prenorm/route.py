@@ -84,10 +84,9 @@ class _WithoutKernels(Backend):
 def _why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    least = {torch.float32: (7, 5), torch.float16: (7, 5), torch.bfloat16: (8, 0)}.get(dtype)
-    if least is None or torch.version.hip or torch.cuda.get_device_capability(device) < least:
-        return f"there are no kernels for {dtype} on this card"
-    return None
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need an NVIDIA card of compute capability 8.0 or more"
+    return "there are no kernels for float64" if dtype == torch.float64 else None
 
 
 def stock(cls: Class) -> Class:
@@ -98,11 +97,14 @@ def stock(cls: Class) -> Class:
 
 def may_bypass(module: nn.Module, route: Route) -> bool:
     """Whether running our own operators in place of `module(x)` can change nothing but speed."""
-    if not _is_stock(module) or (route.obstacle and (_has_hooks(module) or _global_hooks())):
+    if route.obstacle and (route.backend is REFERENCE or _has_hooks(module) or _global_hooks()):
         return False
-    if module._forward_pre_hooks:  # pruning is no obstacle, but it has to run
+    if not _is_stock(module) or module._forward_pre_hooks:  # pruning is no obstacle, but must run
         return False
-    return all(p is None or type(p) in _PLAIN_TENSORS for p in module._parameters.values())
+    for parameter in module._parameters.values():
+        if parameter is not None and type(parameter) not in _PLAIN_TENSORS:
+            return False
+    return True
 
 
 class _State(threading.local):  # a ContextVar would break a compiled graph

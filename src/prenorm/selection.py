@@ -34,6 +34,9 @@ class Select:
             raise ValueError("average_heads needs at least one head; got heads=[]")
 
 
+torch.utils._pytree.register_constant(Select)  # so that `torch.export` takes it as an argument
+
+
 class Cut(NamedTuple):
     """A `Select` for one layer, with its indices checked and made non-negative."""
 
@@ -71,7 +74,10 @@ def per_layer(need_weights: bool | Select, count: int) -> list[bool | Select]:
         raise TypeError(f"need_weights is True, False or a Select; got {need_weights!r}")
     layers = _resolve("layers", need_weights.layers, count)
     each = Select(None, need_weights.heads, need_weights.rows, need_weights.average_heads)
-    return [each if layers is None or layer in layers else False for layer in range(count)]
+    if layers is None:
+        return [each] * count
+    # Not `in`: with dynamic=True the indices are symbolic, and torch.compile then finds none.
+    return [each if any(layer == i for i in layers) else False for layer in range(count)]
 
 
 def resolve(need_weights: bool | Select, heads: int, length: int) -> Cut | None:

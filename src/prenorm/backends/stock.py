@@ -3,9 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._library import fake_impl
 
 from prenorm import formulas
-from prenorm.backends.operator import needs_grad, refuse_second_derivative
+from prenorm.backends.operator import needs_grad, operator, refuse_second_derivative
 from prenorm.layout import Layout
 from prenorm.selection import Cut, take
 from prenorm.window import Window
@@ -149,7 +150,23 @@ def is_below(size: int, threshold: int) -> bool:
 
 def real_tokens(mask: Tensor) -> Tensor:
     """`b * T + t` for each real token, in order."""
-    return mask.logical_not().flatten().nonzero().squeeze(1)
+    return real_index(mask) if torch.compiler.is_compiling() else _find_real(mask)
+
+
+def _find_real(mask: Tensor) -> Tensor:
+    return mask.logical_not().flatten().nonzero().flatten()
+
+
+def _fake_real_index(mask: Tensor) -> Tensor:
+    # Without `fullgraph`, `new_dynamic_size` refuses, and the graph would break in each frame from
+    # here up. This is what it does when it agrees.
+    size = fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
+    return mask.new_empty(size, dtype=torch.long)
+
+
+@operator(_fake_real_index)
+def real_index(mask: Tensor) -> Tensor:
+    return _find_real(mask).clone()
 
 
 def heads_first(x: Tensor, layout: Layout) -> Tensor:
@@ -169,9 +186,13 @@ def _fused_attention(
 ) -> Tensor:
     queries = torch.arange(layout.length, device=q.device) if window else None
     hidden = formulas.hidden_keys(layout, window, queries)
-    # Kernels differ on a row without any key, so let it see them all, and zero its result.
-    blind = None if hidden is None else hidden.all(-1, keepdim=True)
-    out = F.scaled_dot_product_attention(q, k, v, None if hidden is None else hidden == blind, p)
+    allowed = blind = None
+    if hidden is not None:
+        allowed = ~hidden
+        if not q.is_cpu:  # a row without any key is zero there, but undefined on some accelerators
+            blind = hidden.all(-1, keepdim=True)
+            allowed |= blind
+    out = F.scaled_dot_product_attention(q, k, v, allowed, p)
     if out.requires_grad and not torch.compiler.is_compiling():
         out.register_hook(refuse_second_derivative)
     return out if blind is None else out * ~blind

@@ -60,7 +60,8 @@ class Cpu(Backend):
             return self.finish(F.linear(x, weight, bias), gelu, p, plus)
         if p or needs_grad(x, weight, bias, plus) or (plus is not None and plus.dtype != x.dtype):
             return self.finish(matmul.linear(x, weight, bias), gelu, p, plus)
-        return matmul.fused_linear(x, weight, bias, gelu, plus)
+        fused = matmul.fused_linear if torch.compiler.is_compiling() else matmul.product
+        return fused(x, weight, bias, gelu, plus)
 
     def finish(self, x: Tensor, gelu: bool, p: float, plus: Tensor | None) -> Tensor:
         if not (gelu or p) or is_below(x.numel(), FINISH_FROM if p else 2 * LINEAR_FROM):
@@ -93,14 +94,11 @@ def _tiled(layout: Layout, heads: int) -> bool:
 
 
 def _own_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if not compute_dtype(x) == x.dtype == weight.dtype or (
-        bias is not None and bias.dtype != x.dtype
-    ):
+    dtype, (outputs, inputs) = x.dtype, weight.shape
+    rows = x.numel() // inputs
+    if is_below(rows * outputs, LINEAR_FROM) and not matmul.prefers_onednn(rows, weight.numel(), dtype):
         return False
-    if torch.compiler.is_compiling():
-        return True
-    rows = x.numel() // x.shape[-1]
-    return rows * len(weight) >= LINEAR_FROM or matmul.prefers_onednn(rows, weight.numel(), x.dtype)
+    return compute_dtype(x) == dtype == weight.dtype and (bias is None or bias.dtype == dtype)
 
 
 def _round_up(layout: Layout) -> None:

@@ -23,8 +23,8 @@ class Tuning:
 STOCK = Tuning()
 # On AMD, MKL keeps to AVX2. Zen 4 runs AVX-512 at half width, so oneDNN wins by its packing of
 # large weights alone. Zen 5 runs it at full width, and oneDNN is twice as fast.
-ZEN4 = Tuning(products=1 << 22, weights=1 << 19)
-ZEN5 = Tuning(products=1 << 22, weights=1 << 13, gradient_width=768)
+ZEN4 = Tuning(products=1 << 22, weights=1 << 16)
+ZEN5 = Tuning(products=1 << 20, weights=1 << 13, gradient_width=768)
 
 CAPABILITIES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 

@@ -19,7 +19,7 @@ def prefers_onednn(rows: int, weights: int, dtype: torch.dtype) -> bool:
         weights >= hardware.tuning.weights
         and rows * weights >= hardware.tuning.products
         and dtype == torch.float32
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
@@ -53,15 +53,15 @@ def _onednn_at_once(
     return out if plus is None else out.add_(plus)
 
 
-def _product(
+def product(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, plus: Tensor | None
 ) -> Tensor:
-    rows = x.flatten(0, -2)
+    """plus + gelu(x weight^T + bias), by the faster library."""
     # For any other strides, oneDNN falls back to a loop that is hundreds of times slower.
     dense = weight.is_contiguous() or weight.T.is_contiguous()
-    if dense and prefers_onednn(len(rows), weight.numel(), x.dtype):
+    if dense and prefers_onednn(x.shape[:-1].numel(), weight.numel(), x.dtype):
         return onednn(x, weight, None if bias is None else bias.contiguous(), gelu, plus)
-    out = memory.empty((*x.shape[:-1], len(weight)), x.dtype)
+    rows, out = x.flatten(0, -2), memory.empty((*x.shape[:-1], weight.shape[0]), x.dtype)
     if bias is None:
         torch.mm(rows, weight.T, out=out.flatten(0, -2))
     else:
@@ -79,8 +79,8 @@ def _fake_linear(x: Tensor, weight: Tensor, *_: object) -> Tensor:
 def fused_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, plus: Tensor | None
 ) -> Tensor:
-    """plus + gelu(x weight^T + bias), for inference."""
-    return _product(x, weight, bias, gelu, plus)
+    """`product` as an operator."""
+    return product(x, weight, bias, gelu, plus)
 
 
 @operator(lambda grad, x: x.new_empty(grad.shape[-1], x.shape[-1]))
@@ -116,4 +116,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 @differentiable(_fake_linear, _save, _backward)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x weight^T + bias."""
-    return _product(x, weight, bias, False, None)
+    return product(x, weight, bias, False, None)

@@ -18,11 +18,11 @@ from prenorm.window import Window
 
 Integers = npt.NDArray[np.intp]
 
-# Measured on two cores of a Zen 4. None depends on the thread count, as dropout's draws follow them.
-SCORES = 1 << 19  # scores in one tile
+# Measured on two cores of a Zen 4. Dropout draws follow the tiles, so none depends on the threads.
+SCORES = 1 << 20  # scores in one tile
 _LEAST_QUERIES = 128  # queries in a tile of a long sequence, and all the queries under a window
 _WASTE = 1 << 20  # multiply-adds on filler that are worth one tile less
-_ALONE = 1 << 15  # elements in a sequence's keys, from which gathering costs more than a tile
+_ALONE = 1 << 14  # elements in a sequence's keys, from which gathering costs more than a tile
 _LANES = 16  # softmax is 30 times slower on a row that is shorter than one vector
 
 
@@ -159,7 +159,7 @@ class _Planner:
         queries = longest if problem.skip_padding else problem.length
         if (queries + longest) * width >= 2 * _ALONE:
             return 1
-        most = min(problem.scores, 2 * SCORES) // (problem.heads * queries * max(longest, _LANES))
+        most = min(problem.scores, SCORES) // (problem.heads * queries * max(longest, _LANES))
         count = waste = 0
         for length in lengths[first : first + most]:
             waste += (
@@ -209,7 +209,7 @@ class _Planner:
 
     def group(self, sequences: Integers, longest: int) -> Tile:
         problem, real = self.problem, self.real[sequences]
-        size = min(max(longest, _LANES), problem.length)
+        size = min(-(-longest // _LANES) * _LANES, problem.length)
         keys = self.group_span(sequences, real, size, problem.packed_keys)
         if not problem.skip_padding:
             queries = self.group_span(sequences, np.ones_like(real), problem.length, False)

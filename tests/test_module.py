@@ -1,0 +1,189 @@
+"""It is an ordinary module: hooks fire, replaced children run, and changed weights take effect."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import prenorm
+from prenorm import Encoder, MultiHeadSelfAttention, Select, TransformerBlock, explain
+from tests.support import assert_all_close, assert_matches_reference, mask_of, results, shaken
+
+
+@pytest.fixture
+def case(route, device):
+    encoder = shaken(Encoder(2, 16, 2, 32, device=device))
+    return encoder, torch.randn(3, 7, 16, device=device), mask_of([7, 3, 0], 7, "holes", device)
+
+
+class LowRank(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, 2, device=base.weight.device)
+        self.up = nn.Linear(2, base.out_features, device=base.weight.device)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+CHILDREN = ["", ".attn", ".attn.qkv", ".attn.out", ".norm1", ".norm2", ".ffn", ".ffn.0", ".ffn.2"]
+
+
+@pytest.mark.parametrize("name", ["norm", *(f"blocks.1{child}" for child in CHILDREN)])
+def test_a_hook_fires_once_and_sees_padded_tensors(case, name):
+    encoder, x, mask = case
+    expected, seen = results(encoder, x, mask, need_weights=True), []
+    child = encoder.get_submodule(name)
+    child.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[:-1]))
+    with torch.no_grad():
+        encoder(x, mask)
+    assert seen == [(3, 7)]
+    assert_all_close(results(encoder, x, mask, need_weights=True), expected)
+    assert explain(encoder, x, mask).reasons == (f"{name} has a hook",)
+
+
+def test_a_hook_can_change_the_output(case):
+    encoder, x, mask = case
+    silenced = copy.deepcopy(encoder)
+    for parameter in silenced.blocks[0].ffn[3].parameters():
+        nn.init.zeros_(parameter)
+    encoder.blocks[0].ffn.register_forward_hook(lambda _, __, out: out * 0)
+    assert_all_close([encoder(x, mask)[0]], [silenced(x, mask)[0]])
+
+
+def test_global_and_backward_hooks_fire(case):
+    encoder, x, mask = case
+    called, shapes = [], []
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: called.append(m)):
+        encoder(x, mask)
+    assert set(called) == set(encoder.modules()) - {encoder.blocks}
+    encoder.blocks[0].ffn[0].register_full_backward_hook(lambda _, __, g: shapes.append(g[0].shape))
+    results(encoder, x, mask)
+    assert shapes == [(3, 7, 32)]
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_a_wrapped_linear_is_used(case, skip_padding):
+    encoder, x, mask = case
+    encoder.skip_padding = skip_padding
+    before, _ = encoder(x, mask)
+    packed = explain(encoder, x, mask).packed
+    for block in encoder.blocks:
+        block.attn.qkv, block.ffn[3] = LowRank(block.attn.qkv), LowRank(block.ffn[3])
+    with torch.no_grad():
+        assert not torch.allclose(encoder(x, mask)[0], before, atol=1e-2)
+    assert explain(encoder, x, mask).packed == packed
+    assert_matches_reference(encoder, x, mask)
+
+
+@pytest.mark.parametrize("change", ["forward", "subclass", "tanh", "longer"])
+def test_other_changes_to_a_child_are_honoured(case, change):
+    encoder, x, mask = case
+    before, ffn = encoder(x, mask)[0], encoder.blocks[0].ffn
+
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    if change == "forward":
+        ffn[1].forward = torch.tanh
+    elif change == "subclass":
+        ffn[0].__class__ = Doubled
+    elif change == "tanh":
+        ffn[1].approximate = "tanh"
+    else:
+        ffn.append(nn.GELU())
+    with prenorm.reference():
+        expected, _ = encoder(x, mask)
+    assert_all_close([encoder(x, mask)[0]], [expected], tolerance=2e-6)
+    assert (expected - before).abs().max() > 2e-5
+
+
+@pytest.mark.parametrize("asked", [True, False, Select(heads=[1], rows=[-1, 0])])
+def test_a_replaced_attention_gets_the_padded_input(case, asked):
+    encoder, x, mask = case
+    expected = results(encoder, x, mask, need_weights=asked)
+
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, tokens, key_padding_mask=None):
+            assert tokens.shape == x.shape
+            return self.inner(tokens, key_padding_mask)
+
+    encoder.blocks[0].attn = Wrapper(encoder.blocks[0].attn)
+    assert_all_close(results(encoder, x, mask, need_weights=asked), expected)
+
+
+def test_a_subclassed_block_runs_its_own_forward(case):
+    encoder, x, mask = case
+
+    class Bypassed(TransformerBlock):
+        def forward(self, x, padding_mask=None, *, need_weights=True):
+            return x, None
+
+    shorter = Encoder.from_blocks(encoder.blocks[:1], encoder.norm)
+    encoder.blocks[1].__class__ = Bypassed
+    assert_all_close([encoder(x, mask)[0]], [shorter(x, mask)[0]])
+
+
+@pytest.mark.parametrize("how", ["fused", "plain", "data"])
+def test_changed_weights_take_effect_at_the_next_call(case, how):
+    encoder, x, mask = case
+    with torch.no_grad():
+        before, _ = encoder(x, mask)
+    if how == "data":
+        encoder.blocks[0].ffn[0].weight.data.mul_(3)
+    else:
+        encoder(x, mask)[0].sin().sum().backward()
+        torch.optim.AdamW(encoder.parameters(), 0.05, fused=how == "fused").step()
+    with torch.no_grad():
+        assert not torch.allclose(encoder(x, mask)[0], before, atol=1e-2)
+    assert_matches_reference(encoder, x, mask)
+
+
+def test_outputs_may_be_written_to(case):
+    encoder, x, mask = case
+    out, maps = encoder.blocks[0](x, mask)
+    out.mul_(2).sum().backward()
+    assert not out._is_view()
+    assert maps.detach().clamp_(max=0.1).max() <= 0.1
+
+
+def test_autocast_keeps_the_packed_route_and_its_own_dtypes(tuned, device):
+    attn, encoder = MultiHeadSelfAttention(16, 2).to(device), Encoder(1, 16, 2, 32).to(device)
+    x, mask = torch.randn(3, 7, 16, device=device), mask_of([7, 3, 0], 7, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert explain(encoder, x, mask).packed
+        assert [tensor.dtype for tensor in attn(x, mask)] == [torch.bfloat16] * 2
+        out, _ = encoder(x, mask)
+    out.sum().backward()
+    assert {out.dtype, *(p.grad.dtype for p in encoder.parameters())} == {torch.float32}
+
+
+def test_reference_holds_in_its_own_thread_alone():
+    block, x, seen = TransformerBlock(8, 2, 8), torch.randn(1, 2, 8), []
+    with prenorm.reference():
+        thread = threading.Thread(target=lambda: seen.append(explain(block, x).backend))
+        thread.start()
+        thread.join()
+        assert explain(block, x).backend == "reference"
+    assert seen == [explain(block, x).backend] == ["cpu"]
+
+
+def test_explain_says_what_is_slower_and_why():
+    encoder, x, mask = Encoder(2, 256, 4, 64), torch.randn(4, 300, 256), mask_of([300, 9, 9, 9], 300)
+    assert explain(encoder, x, mask).reasons == ()
+    assert "packed: 327 of 1,200 tokens are real" in str(explain(encoder, x, mask))
+    assert "skip_padding=False" in str(explain(TransformerBlock(256, 4, 64), x, mask))
+    encoder.blocks[1].ffn[0].register_forward_hook(lambda *_: None)
+    found = explain(nn.Sequential(encoder), x, mask)
+    assert [block.packed for block in found.blocks] == [True, False]
+    assert "blocks.1.ffn.0 has a hook" in str(found)
+    with pytest.raises(TypeError, match="Linear"):
+        explain(nn.Linear(2, 2), x)

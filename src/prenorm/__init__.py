@@ -9,6 +9,7 @@ from prenorm.block import PostNormBlock, TransformerBlock
 from prenorm.conversion import from_torch
 from prenorm.encoder import Encoder
 from prenorm.explanation import Explanation, explain
+from prenorm.freezing import Frozen, freeze
 from prenorm.parts import Gated, LayerScale, Rotary, StochasticDepth, feed_forward
 from prenorm.pooling import pool
 from prenorm.route import reference
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Encoder",
     "Explanation",
+    "Frozen",
     "Gated",
     "LayerScale",
     "MultiHeadSelfAttention",
@@ -31,6 +33,7 @@ __all__ = [
     "Window",
     "explain",
     "feed_forward",
+    "freeze",
     "from_torch",
     "pool",
     "reference",

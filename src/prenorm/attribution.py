@@ -104,7 +104,7 @@ def _real(layers: list[Tensor], padding_mask: Tensor | None) -> Tensor:
 def _whole(maps: Sequence[Tensor | None], padding_mask: Tensor | None) -> list[Tensor]:
     if maps is None or isinstance(maps, Tensor) or not len(maps):
         raise TypeError(
-            "maps is an encoder's list of maps, from need_weights=True; for one block write [weights]"
+            "maps is an encoder's list, from need_weights=True; for one block, write [weights]"
         )
     layers: list[Tensor] = []
     for number, layer in enumerate(maps):

@@ -70,9 +70,9 @@ def check_head_mask(head_mask: Tensor | None, shape: tuple[int, ...]) -> None:
 
 def check_maps_fit(x: Tensor, layers: Iterable[tuple[bool | Select, int]]) -> None:
     """Refuse maps that outsize the memory. `layers` holds each layer's request and head count."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
         return
-    batch, length, _ = x.shape
+    batch, length = int(x.shape[0]), int(x.shape[1])
     cuts = [(resolve(asked, heads, length), heads) for asked, heads in layers if asked and heads]
     count = sum(math.prod(cut.shape(batch, heads, length)) for cut, heads in cuts if cut)
     if count and (size := count * compute_dtype(x).itemsize) > (limit := memory_of(x.device)):

@@ -107,15 +107,27 @@ class Encoder(Layer):
             head_mask: (L, H), a factor for the output of each head.
         """
         check_input(x, padding_mask, self.d_model)
-        blocks = list(self.blocks)
+        blocks = self.blocks
         asked = per_layer(need_weights, len(blocks))
         if need_weights or head_mask is not None:
             heads = [getattr(block, "num_heads", 0) for block in blocks]
             check_maps_fit(x, zip(asked, heads, strict=True))
             check_head_mask(head_mask, (len(blocks), max(heads) or _last_size(head_mask)))
         route = choose(self, x, padding_mask, self.skip_padding)
-        x, maps = route.layout.enter(x), []
-        for layer, block in enumerate(blocks):
+        x, maps = self.compute(route.layout.enter(x), route, asked, head_mask, padding_mask)
+        return route.layout.leave(x), maps if need_weights else None
+
+    def compute(
+        self,
+        x: Tensor,
+        route: Route,
+        asked: list[bool | Select],
+        head_mask: Tensor | None,
+        padding_mask: Tensor | None,
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The forward pass on a stream that is laid out already."""
+        maps = []
+        for layer, block in enumerate(self.blocks):
             step = functools.partial(_run_block, block, route, padding_mask, asked[layer])
             factors = None if head_mask is None else head_mask[layer]
             if self.checkpoint and torch.is_grad_enabled() and not under_transform():
@@ -123,9 +135,7 @@ class Encoder(Layer):
             else:
                 x, weights = step(x, factors)
             maps.append(weights)
-        if self.norm is not None:
-            x = run(self.norm, x, route)
-        return route.layout.leave(x), maps if need_weights else None
+        return x if self.norm is None else run(self.norm, x, route), maps
 
     def mixers(self) -> Iterable[nn.Module]:
         return self.blocks

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from prenorm.backends.frozen import FrozenLinear
 from prenorm.checks import check_input
 from prenorm.encoder import Encoder
 from prenorm.route import REFERENCE, Layer, choose
@@ -64,7 +65,7 @@ def _explain(layer: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) -
     backend, layout, obstacle = choose(layer, x, mask, skip_padding)
     tokens = x.shape[:2].numel()
     real = tokens if mask is None or mask.is_meta else tokens - int(mask.sum())
-    reasons = [obstacle] if obstacle else []
+    reasons = [reason for reason in (obstacle, backend.caveat) if reason]
     if real < tokens and not skip_padding:
         reasons.append("skip_padding=False asks for the padded positions too")
     blocks: tuple[Explanation, ...] = ()
@@ -73,6 +74,8 @@ def _explain(layer: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) -
         blocks = tuple(_explain(block, x, mask, skip_padding) for block in inner)
     heads = max(getattr(module, "num_heads", 1) for module in layer.modules())
     operators = backend.describe(x, layout, heads)
+    if frozen := {m.description for m in layer.modules() if isinstance(m, FrozenLinear)}:
+        operators["matmul"] = "frozen: " + ", ".join(sorted(frozen))
     return Explanation(
         backend.name,
         layout.packed,

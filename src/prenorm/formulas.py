@@ -26,7 +26,7 @@ def probabilities(
     q: Tensor, k: Tensor, layout: Layout, window: Window | None, rows: list[int] | None = None
 ) -> Tensor:
     """softmax(q k^T / sqrt(d)) for the queries at `rows`: (B, H, T, d) twice -> (B, H, R, T)."""
-    scores = (take(q, 2, rows) * q.shape[-1] ** -0.5) @ k.mT
+    scores: Tensor = (take(q, 2, rows) * q.shape[-1] ** -0.5) @ k.mT
     queries = take(torch.arange(layout.length, device=q.device), 0, rows) if window else None
     hidden = hidden_keys(layout, window, queries)
     if hidden is None:

@@ -3,17 +3,20 @@
 import torch
 from torch import Tensor, nn
 
+from prenorm.backends.frozen import FrozenLinear
 from prenorm.layout import compute_dtype
 from prenorm.parts import StochasticDepth
 from prenorm.route import Route, may_bypass
+
+_LINEARS = (nn.Linear, FrozenLinear)
 
 
 def run(module: nn.Module, x: Tensor, route: Route, plus: Tensor | None = None) -> Tensor:
     """module(x), or plus + module(x)."""
     if not may_bypass(module, route):
         x = module(x)
-    elif isinstance(module, nn.Linear):
-        return route.backend.dense(x, module.weight, module.bias, False, 0.0, plus)
+    elif isinstance(module, _LINEARS):
+        return _dense(module, x, route, False, 0.0, plus)
     elif isinstance(module, nn.LayerNorm):
         _check_dtype(x, module.weight)
         _, x = route.backend.add_norm(x, None, module)
@@ -40,7 +43,7 @@ def _run_chain(steps: list[nn.Module], x: Tensor, route: Route, plus: Tensor | N
     """A linear layer takes in the GELU and the dropout that follow it, and the last one `plus`."""
     while steps:
         step = steps.pop(0)
-        if not (isinstance(step, nn.Linear) and may_bypass(step, route)):
+        if not (isinstance(step, _LINEARS) and may_bypass(step, route)):
             x = run(step, x, route, None if steps else plus)
         else:
             gelu, p = False, 0.0
@@ -50,10 +53,23 @@ def _run_chain(steps: list[nn.Module], x: Tensor, route: Route, plus: Tensor | N
             if steps and isinstance(steps[0], nn.Dropout) and may_bypass(steps[0], route):
                 p = _rate(steps[0])
                 del steps[0]
-            x = route.backend.dense(x, step.weight, step.bias, gelu, p, None if steps else plus)
+            x = _dense(step, x, route, gelu, p, None if steps else plus)
         if not steps:
             return x
     return x if plus is None else plus + x
+
+
+def _dense(
+    linear: nn.Linear | FrozenLinear,
+    x: Tensor,
+    route: Route,
+    gelu: bool,
+    p: float,
+    plus: Tensor | None,
+) -> Tensor:
+    if isinstance(linear, FrozenLinear):
+        return linear.dense(x, gelu, plus)  # a frozen module is never in training: p is 0
+    return route.backend.dense(x, linear.weight, linear.bias, gelu, p, plus)
 
 
 def _is_exact_gelu(module: nn.Module) -> bool:

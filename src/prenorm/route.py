@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -24,6 +24,7 @@ _STOCK_TYPES: set[type] = {nn.Sequential, nn.Linear, nn.LayerNorm, nn.GELU, nn.D
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 Class = TypeVar("Class", bound=type)
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Route(NamedTuple):
@@ -63,24 +64,19 @@ def _accelerator(x: Tensor) -> Backend:
     if not (x.is_cuda and CUDA_KERNELS):
         return STOCK
     if reason := _why_no_kernels(x.device, compute_dtype(x)):
-        return _WithoutKernels(reason)
+        return Backend(caveat=reason)
     from prenorm.backends.cuda import CUDA  # not at the top, as it loads Triton
 
     return CUDA
 
 
-class _WithoutKernels(Backend):
-    """The stock route, for a user who asked for the kernels and should learn why they are off."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-    def describe(self, x: Tensor, layout: Layout, heads: int) -> dict[str, str]:
-        operators = super().describe(x, layout, heads)
-        return operators | {"attention": f"{operators['attention']} ({self.reason})"}
+def _untraced(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its import of the compiler and of Triton."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
-@torch.compiler.assume_constant_result
+@_untraced
 def _why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
@@ -105,6 +101,13 @@ def may_bypass(module: nn.Module, route: Route) -> bool:
         if parameter is not None and type(parameter) not in _PLAIN_TENSORS:
             return False
     return True
+
+
+def is_plain_linear(linear: nn.Linear) -> bool:
+    """Whether its weight and bias, read now, say all that it does. They may be parametrized."""
+    own_forward = type(linear).forward is nn.Linear.forward and "forward" not in linear.__dict__
+    hooked = _has_hooks(linear) or linear._forward_pre_hooks
+    return own_forward and not hooked and type(linear.weight) in _PLAIN_TENSORS
 
 
 class _State(threading.local):  # a ContextVar would break a compiled graph
@@ -140,7 +143,7 @@ def _why_plain(x: Tensor) -> str | None:
         return "the call is inside reference()"
     if under_transform():
         return "a torch.func transform or forward-mode AD is active"
-    if _exporting() or torch.jit.is_tracing():
+    if _exporting():
         return "the module is being exported"
     if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
         return "a dispatch mode is active"
@@ -149,10 +152,10 @@ def _why_plain(x: Tensor) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@_untraced
 def _exporting() -> bool:
-    """Evaluated for real: when traced, `is_exporting` is true under plain compile in torch 2.11."""
-    return torch.compiler.is_exporting()
+    """By torch.export or jit.trace. If traced, `is_exporting` is true under compile in 2.11."""
+    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
 
 
 def _why_padded(root: Layer) -> str | None:

@@ -13,7 +13,7 @@ from prenorm.window import Window
 
 # Below this many multiply-adds in one D x D projection of the padded batch, an accelerator waits
 # for its launches, and packing would only add a sync. From arithmetic on an H100's rates.
-_WORTH_A_SYNC = 1 << 29
+WORTH_A_SYNC = 1 << 29
 
 
 class Backend:
@@ -25,10 +25,13 @@ class Backend:
 
     name = "stock"
 
+    def __init__(self, caveat: str | None = None) -> None:
+        self.caveat = caveat  # for `explain`: why this back end stands in for a faster one
+
     def layout(self, x: Tensor, mask: Tensor | None, skip_padding: bool, may_pack: bool) -> Layout:
         """Lay out one call. This is the only place that may wait for the device."""
         layout = Layout(x.shape[0], x.shape[1], mask, skip_padding)
-        small = is_below(x.numel() * x.shape[2], _WORTH_A_SYNC)
+        small = is_below(x.numel() * x.shape[2], WORTH_A_SYNC)
         if mask is not None and skip_padding and may_pack and not small and not _capturing(x):
             layout.index, layout.packed = real_tokens(mask), True
         return layout

@@ -96,7 +96,9 @@ def _tiled(layout: Layout, heads: int) -> bool:
 def _own_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     dtype, (outputs, inputs) = x.dtype, weight.shape
     rows = x.numel() // inputs
-    if is_below(rows * outputs, LINEAR_FROM) and not matmul.prefers_onednn(rows, weight.numel(), dtype):
+    if is_below(rows * outputs, LINEAR_FROM) and not matmul.prefers_onednn(
+        rows, weight.numel(), dtype
+    ):
         return False
     return compute_dtype(x) == dtype == weight.dtype and (bias is None or bias.dtype == dtype)
 

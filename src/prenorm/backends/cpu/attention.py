@@ -47,11 +47,11 @@ class _Call:
         self.q, self.k, self.v = _rows(q), _rows(k), _rows(v)
 
     def read(self, span: Span, x: Tensor, tile: Tile) -> Tensor:
-        """(count * heads, size, d)."""
+        """(n * heads, size, d)."""
         return span.read(x, tile.heads).flatten(0, 1).to(self.dtype)
 
     def masks(self, tile: Tile) -> tuple[Tensor | None, Tensor | None]:
-        """The keys to hide (count, 1, R, C), and the queries without a result (count, 1, R, 1)."""
+        """The keys to hide (n, 1, R, C), and the queries without a result (n, 1, R, 1)."""
         hidden, blind = tile.keys.filler, tile.queries.filler
         hidden = None if hidden is None else hidden[:, None, None, :]
         blind = None if blind is None else blind[:, None, :, None]
@@ -78,10 +78,10 @@ class _Call:
         return out.masked_fill_(blind, 0) if self.window and blind is not None else out
 
     def probabilities(self, tile: Tile, q: Tensor, k: Tensor, maps: Tensor | None = None) -> Tensor:
-        """(count * heads, R, C), also written to their place in `maps`."""
+        """(n * heads, R, C), also written to their place in `maps`."""
         scores = q.new_empty(len(q), q.shape[1], k.shape[1])
         scores.baddbmm_(q, k.mT, beta=0, alpha=self.scale)
-        by_head = scores.view(tile.keys.count, -1, *scores.shape[1:])
+        by_head = scores.view(tile.keys.sequences, -1, *scores.shape[1:])
         hidden, blind = self.masks(tile)
         if hidden is not None:
             by_head.add_(self.bias(hidden))
@@ -168,7 +168,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(
     ctx: Any, grad_out: Tensor | None, grad_maps: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    arguments = *ctx.saved_tensors, *ctx.settings, grad_out, grad_maps if ctx.need_maps else None
+    arguments: Any = (
+        *ctx.saved_tensors,
+        *ctx.settings,
+        grad_out,
+        grad_maps if ctx.need_maps else None,
+    )
     return *tiled_attention_backward(*arguments), *[None] * 7
 
 

@@ -36,6 +36,10 @@ def has_onednn(*operators: str) -> bool:
     return found and bool(torch.backends.mkldnn.is_available())
 
 
+def has_any(*capabilities: str) -> bool:
+    return any(CAPABILITIES.get(name) for name in capabilities)
+
+
 def choose(capabilities: Mapping[str, Any]) -> Tuning:
     amd = capabilities.get("sse4a")  # an extension that Intel never took up
     if not (amd and capabilities.get("avx512_f") and has_onednn("mkldnn._linear_pointwise")):
@@ -44,3 +48,12 @@ def choose(capabilities: Mapping[str, Any]) -> Tuning:
 
 
 tuning = choose(CAPABILITIES)
+
+
+def has_fast_bf16() -> bool:
+    return has_any("avx512_bf16", "amx_bf16", "bf16")
+
+
+def has_fast_int8() -> bool:
+    """Whether int8 products are summed in 32 bits by one instruction."""
+    return has_any("avx512_vnni", "avx_vnni", "amx_int8", "dot")

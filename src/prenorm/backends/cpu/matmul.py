@@ -1,6 +1,7 @@
 """Linear layers: oneDNN where it is faster, with GELU or the residual fused in."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,17 +28,23 @@ def onednn(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, plus: Tensor | None
 ) -> Tensor:
     """plus + gelu(x weight^T + bias), for a plain or a prepacked weight."""
-    width = weight.shape[0]
+    return in_pieces(
+        lambda x, plus: _onednn_at_once(x, weight, bias, gelu, plus), x, plus, weight.shape[0]
+    )
+
+
+def in_pieces(
+    layer: Callable[[Tensor, Tensor | None], Tensor], x: Tensor, plus: Tensor | None, width: int
+) -> Tensor:
+    """`layer(x, plus)`, for a token-wise layer with `width` outputs that allocates its result."""
     piece = max(_LEAST_ROWS, _PIECE // (width * x.element_size()))
-    if x.numel() <= 2 * piece * x.shape[-1]:
-        return _onednn_at_once(x, weight, bias, gelu, plus)
+    if x.numel() <= 3 * piece * x.shape[-1]:
+        return layer(x, plus)
     out = memory.empty((*x.shape[:-1], width), x.dtype)
     rows, results = x.flatten(0, -2), out.flatten(0, -2)
-    residual = None if plus is None else plus.flatten(0, -2)
     for start in range(0, len(rows), piece):
         part = slice(start, start + piece)
-        added = None if residual is None else residual[part]
-        results[part] = _onednn_at_once(rows[part], weight, bias, gelu, added)
+        results[part] = layer(rows[part], None if plus is None else plus.flatten(0, -2)[part])
     return out
 
 
@@ -45,11 +52,9 @@ def _onednn_at_once(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, plus: Tensor | None
 ) -> Tensor:
     fused = torch.ops.mkldnn._linear_pointwise
-    out: Tensor
     if plus is not None and not gelu:
-        out = fused.binary(x, plus.contiguous(), weight, bias, "add")
-        return out
-    out = fused.default(x, weight, bias, "gelu" if gelu else "none", [], "none")
+        return cast(Tensor, fused.binary(x, plus.contiguous(), weight, bias, "add"))
+    out = cast(Tensor, fused.default(x, weight, bias, "gelu" if gelu else "none", [], "none"))
     return out if plus is None else out.add_(plus)
 
 

@@ -42,35 +42,35 @@ class Problem(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The queries, or the keys, of a tile: `size` tokens from each of `count` sequences."""
+    """The queries, or the keys, of a tile: `size` tokens from each of n `sequences`."""
 
-    count: int
+    sequences: int
     size: int
     positions: slice | Tensor
-    """Their positions in the padded input: the same run for all, or (count, size)."""
+    """Their positions in the padded input: the same run for all, or (n, size)."""
     rows: tuple[int, int] | Tensor
     """Their rows in q or k: the first, and the step between sequences; or each of them."""
     filler: Tensor | None = None
-    """(count, size): True at slots that only square the tile off. These repeat a real token."""
+    """(n, size): True at slots that only square the tile off. These repeat a real token."""
     slots: Tensor | None = None
     """The flat numbers of the other slots."""
 
     def read(self, x: Tensor, heads: slice) -> Tensor:
-        """(rows, H, d) -> (count, heads, size, d)."""
+        """(rows, H, d) -> (n, heads, size, d)."""
         if isinstance(self.rows, Tensor):
             gathered = x[:, heads].index_select(0, self.rows)
-            return gathered.view(self.count, self.size, -1, x.shape[2]).transpose(1, 2)
+            return gathered.view(self.sequences, self.size, -1, x.shape[2]).transpose(1, 2)
         first, step = self.rows
         row, head, element = x.stride()
         return x.as_strided(
-            (self.count, heads.stop - heads.start, self.size, x.shape[2]),
+            (self.sequences, heads.stop - heads.start, self.size, x.shape[2]),
             (step * row, head, row, element),
             x.storage_offset() + first * row + heads.start * head,
         )
 
     def write(self, x: Tensor, heads: slice, values: Tensor, add: bool = False) -> None:
         """The reverse of `read`. `values` may have its first two dimensions merged."""
-        values = values.view(self.count, -1, *values.shape[-2:])
+        values = values.view(self.sequences, -1, *values.shape[-2:])
         if not isinstance(self.rows, Tensor):
             target = self.read(x, heads)
             target.add_(values) if add else target.copy_(values)
@@ -81,7 +81,7 @@ class Span(NamedTuple):
         x[:, heads].index_put_((rows,), values, accumulate=add)
 
     def position_table(self) -> Tensor:
-        """(1 or count, size)."""
+        """(1 or n, size)."""
         if isinstance(self.positions, Tensor):
             return self.positions
         return torch.arange(self.positions.start, self.positions.stop, device="cpu")[None]
@@ -125,7 +125,7 @@ class _Planner:
         self.problem = problem
         shape = problem.batch, problem.length
         if problem.mask is None:
-            self.real = np.broadcast_to(True, shape)
+            self.real: npt.NDArray[np.bool_] = np.broadcast_to(True, shape)
         else:
             self.real = ~np.frombuffer(problem.mask, np.bool_).reshape(shape)
         self.lengths: Integers = self.real.sum(1)
@@ -224,7 +224,7 @@ class _Planner:
     ) -> Span:
         """The real tokens of each sequence, and as many of its padded positions as fill it up."""
         count, length = real.shape
-        used = real.any(0).nonzero()[0]
+        used = np.flatnonzero(real.any(0))
         where: slice | Tensor
         if used[-1] - used[0] < size:  # padding on one side: a single run of positions holds them
             start = min(int(used[0]), length - size)

@@ -83,7 +83,7 @@ class Cuda(Backend):
 
 def _fusable(x: Tensor, other: Tensor | None) -> bool:
     """On small inputs the host sets the pace, and a Triton launch costs it more than it saves."""
-    small = is_below(x.numel() * x.shape[-1], stock._WORTH_A_SYNC)
+    small = is_below(x.numel() * x.shape[-1], stock.WORTH_A_SYNC)
     return not small and (other is None or other.shape == x.shape)
 
 

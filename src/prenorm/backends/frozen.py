@@ -1,0 +1,111 @@
+"""Linear layers for inference, which keep their weight in the form that is fastest to multiply."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from prenorm.backends.cpu import hardware, matmul
+
+
+class FrozenLinear(nn.Module):
+    """A copy of an `nn.Linear` that multiplies in `dtype`, on the stock operator."""
+
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = linear.weight.shape
+        self.dtype, self.result = dtype, linear.weight.dtype
+        self.description = str(dtype).removeprefix("torch.")
+        self.matrix = linear.weight.detach().to(dtype).contiguous()
+        self.offset = None if linear.bias is None else linear.bias.detach().to(dtype).contiguous()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dense(x, False, None)
+
+    def dense(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
+        """plus + gelu(x weight^T + bias), each step but the product being optional."""
+        if x.dtype == self.dtype == self.result and (plus is None or plus.dtype == x.dtype):
+            return self.multiply(x, gelu, plus)
+        out = self.multiply(x.to(self.dtype), gelu, None)
+        return out.to(self.result) if plus is None else plus + out  # the stream stays precise
+
+    def multiply(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
+        """`dense`, with everything in `self.dtype`."""
+        out = F.linear(x, self.matrix, self.offset)
+        out = F.gelu(out) if gelu else out
+        return out if plus is None else out.add_(plus)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features} -> {self.out_features}, {self.description}"
+
+
+class PrepackedLinear(FrozenLinear):
+    """The weight in oneDNN's blocked layout, which spares it a reordering at every call."""
+
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__(linear, dtype)
+        self.description += ", prepacked for oneDNN"
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.matrix)
+        # With AVX2 alone, MKL is the faster from a few hundred rows on: 173 to 153 GFLOP/s, Zen 3.
+        self.both = hardware.has_any("avx2") and not hardware.has_any("avx512_f")
+        if not self.both:
+            del self.matrix
+
+    @staticmethod
+    def supports(dtype: torch.dtype) -> bool:
+        if not hardware.has_onednn("mkldnn._reorder_linear_weight", "mkldnn._linear_pointwise"):
+            return False
+        return dtype == torch.float32 or (dtype == torch.bfloat16 and hardware.has_fast_bf16())
+
+    def multiply(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], self.out_features)
+        if self.both and x.numel() > 256 * self.in_features:
+            return matmul.product(x, self.matrix, self.offset, gelu, plus)
+        return matmul.onednn(x, self.packed, self.offset, gelu, plus)
+
+
+class Int8Linear(FrozenLinear):
+    """int8 weights with a scale for each channel; activations with a scale for each token.
+
+    No scale is shared between tokens, so a sequence does not depend on its neighbours.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(linear, torch.float32)
+        self.description = "int8 on oneDNN"
+        # Without VNNI, pairs of products are summed in 16 bits, and 8-bit weights would overflow.
+        self.scales = _scales(self.matrix, 127 if hardware.has_fast_int8() else 63).flatten()
+        integers = (self.matrix / self.scales[:, None]).round().to(torch.int8)
+        self.packed = torch.ops.onednn.qlinear_prepack(integers, None)
+        self.zero_points = torch.zeros(self.out_features, dtype=torch.long, device="cpu")
+        self.centre = self.scales.new_tensor(128.5)  # the half makes the cast round to nearest
+        del self.matrix
+
+    @staticmethod
+    def supported() -> bool:
+        return hardware.has_onednn("onednn.qlinear_prepack", "onednn.qlinear_pointwise")
+
+    def multiply(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
+        def layer(x: Tensor, plus: Tensor | None) -> Tensor:
+            scales = _scales(x, 127)
+            integers = torch.addcmul(self.centre, x, scales.reciprocal()).to(torch.uint8)
+            weight = self.packed, self.scales, self.zero_points
+            out: Tensor = torch.ops.onednn.qlinear_pointwise.default(
+                integers, 1.0, 128, *weight, None, 1.0, 0, torch.float32, "none", [], ""
+            )
+            if self.offset is None:
+                out.mul_(scales)
+            else:
+                torch.addcmul(self.offset, out, scales, out=out)
+            if gelu:
+                torch.ops.aten.gelu_(out)
+            return out if plus is None else out.add_(plus)
+
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], self.out_features)
+        return matmul.in_pieces(layer, x, plus, self.out_features)
+
+
+def _scales(x: Tensor, largest: int) -> Tensor:
+    """For each row, the step that takes its largest magnitude to `largest`."""
+    return x.abs().amax(-1, keepdim=True).clamp_(min=1e-30).div_(largest)

@@ -1,0 +1,210 @@
+"""`freeze`: the same results from a snapshot, which refuses all that it cannot do in full."""
+
+import copy
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from prenorm import Encoder, Select, TransformerBlock, explain, freeze, graphs
+from prenorm.backends.cpu import hardware
+from prenorm.backends.frozen import Int8Linear
+from tests.support import as_list, assert_all_close, mask_of, operators, shaken, variant
+from tests.test_routes import random_case
+
+pytestmark = pytest.mark.filterwarnings("ignore:this hardware has no")
+needs_int8 = pytest.mark.skipif(not Int8Linear.supported(), reason="this torch has no oneDNN")
+PRECISIONS = [None, "bf16", pytest.param("int8", marks=needs_int8)]
+
+
+def small_case(device="cpu"):
+    encoder = shaken(Encoder(2, 64, 4, 128, device=device))
+    return encoder, torch.randn(3, 7, 64, device=device), mask_of([7, 3, 0], 7, "holes", device)
+
+
+def error(got, want):
+    return float(((got - want).norm() / want.norm()).detach())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_snapshot_gives_the_same_outputs_and_maps(seed, route, device):
+    encoder, x, mask, asked = random_case(seed, device)
+    (out, maps), (want, want_maps) = (
+        m(x, mask, need_weights=asked) for m in (freeze(encoder), encoder)
+    )
+    assert_all_close([out, *as_list(maps)], [want, *as_list(want_maps)])
+
+
+@needs_int8
+@pytest.mark.parametrize(
+    ("precision", "operator"),
+    [(None, "mkldnn::_linear_pointwise"), ("int8", "onednn::qlinear_pointwise")],
+)
+def test_the_prepacked_operators_run(precision, operator):
+    encoder, x, mask = small_case()
+    frozen = freeze(encoder, precision)
+    with operators() as ran:
+        frozen(x, mask)
+    assert operator in ran
+    assert "aten::addmm" not in ran
+    assert explain(frozen, x, mask).matmul.startswith("frozen")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
+def test_low_precision_is_close_and_keeps_the_dtypes(precision, route):
+    encoder, x, mask = small_case()
+    (out, maps), (want, want_maps) = (
+        module(x, mask, need_weights=Select(layers=[1]))
+        for module in (freeze(encoder, precision), encoder)
+    )
+    assert out.dtype == maps[1].dtype == torch.float32
+    assert 1e-5 < error(out, want) < 1e-2
+    assert error(maps[1], want_maps[1]) < 1e-2
+    assert not out[mask].any()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_sequence_does_not_depend_on_its_neighbours(precision, route):
+    encoder, x, mask = small_case()
+    frozen = freeze(encoder, precision)
+    expected = frozen(x, mask)[0][1]
+    for neighbour in (1e4 * x[0], torch.nan):
+        x[0] = neighbour
+        assert torch.equal(frozen(x, mask)[0][1], expected)
+    assert frozen(x, mask)[0][0].isnan().all()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("lengths", "length"), [([0, 0], 5), ([], 5), ([0], 0)])
+def test_empty_input(precision, lengths, length, route):
+    x = torch.randn(len(lengths), length, 16)
+    assert torch.equal(freeze(variant(), precision)(x, mask_of(lengths, length))[0], 0 * x)
+
+
+@needs_int8
+def test_int8_does_not_saturate_without_vnni():
+    script = """
+import torch
+from prenorm.backends.cpu import hardware
+from prenorm.backends.frozen import Int8Linear
+hardware.CAPABILITIES = {"avx2": True}
+linear = torch.nn.Linear(256, 64, bias=False)
+torch.nn.init.ones_(linear.weight)
+torch.testing.assert_close(Int8Linear(linear)(torch.ones(9, 256)), torch.full((9, 64), 256.0))
+"""
+    source = str(Path(__file__).parents[1] / "src")
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": source}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_on_avx2_both_libraries_are_used_and_bf16_is_said_to_be_slow(monkeypatch):
+    monkeypatch.setattr(hardware, "CAPABILITIES", {"avx2": True})
+    encoder, x, _ = small_case()
+    for batch in (x, x.repeat(20, 1, 1)):
+        assert_all_close([freeze(encoder)(batch)[0]], [encoder(batch)[0]])
+    with pytest.warns(UserWarning, match="no bf16 instructions"):
+        assert error(freeze(encoder, "bf16")(x)[0], encoder(x)[0]) < 1e-2
+
+
+def test_the_original_and_the_snapshot_are_independent(device):
+    encoder, x, mask = small_case(device)
+    expected, frozen = encoder(x, mask)[0], freeze(encoder.train())
+    assert encoder.training
+    assert all(parameter.requires_grad for parameter in encoder.parameters())
+    assert torch.equal(encoder.eval()(x, mask)[0], expected)
+    for parameter in encoder.parameters():
+        parameter.data.zero_()
+    assert_all_close([frozen(x, mask)[0]], [expected])
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda frozen, _: frozen.train(),
+        lambda frozen, _: nn.Sequential(frozen).train(),
+        lambda frozen, _: frozen.requires_grad_(),
+        lambda frozen, _: frozen.double(),
+        lambda frozen, _: frozen.state_dict(),
+        lambda frozen, _: pickle.dumps(frozen),
+        lambda frozen, other: frozen.load_state_dict(other.state_dict(), strict=False),
+        lambda frozen, other: frozen.blocks[0].load_state_dict(other.blocks[0].state_dict()),
+        lambda frozen, _: frozen(torch.zeros(1, 1, 64, requires_grad=True)),
+    ],
+)
+def test_what_cannot_work_in_full_is_refused_and_changes_nothing(misuse):
+    encoder, x, mask = small_case()
+    frozen = freeze(encoder)
+    expected, _ = frozen(x, mask)
+    with pytest.raises(RuntimeError, match="frozen module"):
+        misuse(frozen, small_case()[0])
+    assert torch.equal(copy.deepcopy(frozen).eval().to("cpu")(x, mask)[0], expected)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="fp8"):
+        freeze(TransformerBlock(8, 2, 8), "fp8")
+    with pytest.raises(TypeError, match="Linear"):
+        freeze(nn.Linear(2, 2))
+
+
+def test_hooks_and_parametrizations_survive():
+    encoder, x, mask = small_case()
+    encoder.blocks[0].ffn[3].register_forward_hook(lambda _, __, out: 2 * out)
+    nn.utils.parametrizations.weight_norm(encoder.blocks[1].attn.qkv)
+    assert_all_close([freeze(encoder)(x, mask)[0]], [encoder(x, mask)[0]])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_under_autocast_and_inside_a_compiled_function(precision):
+    encoder, x, mask = small_case()
+    frozen = freeze(encoder, precision)
+    expected, _ = frozen(x, mask)
+    with torch.autocast("cpu"):
+        assert error(frozen(x, mask)[0], expected) < 1e-2
+    assert torch.equal(
+        torch.compile(lambda x: frozen(x, mask)[0] * 2, backend="eager")(x), expected * 2
+    )
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_calls_from_several_threads(precision):
+    frozen = freeze(small_case()[0], precision)
+    inputs = [torch.randn(2, 1 + 5 * i, 64) for i in range(24)]
+    with ThreadPoolExecutor(4) as threads:
+        outputs = list(threads.map(lambda x: frozen(x)[0], inputs))
+    assert_all_close(outputs, [frozen(x)[0] for x in inputs])
+
+
+class Rerun:
+    """Stands in for CUDA graphs on a CPU: like a replay, it overwrites its last result."""
+
+    def serves(self, x):
+        return True
+
+    def record(self, function, device):
+        result = function()
+        return lambda: result.copy_(function())
+
+
+@pytest.mark.parametrize("build", [lambda: Encoder(2, 16, 2, 32), variant])
+def test_graphs_over_buckets(build, device, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
+    encoder = shaken(build()).to(device)
+    graphed = copy.deepcopy(encoder)
+    graphs.GraphedEncoder.install(graphed, graphs.Recorder() if device.type == "cuda" else Rerun())
+    sizes = [([19, 4, 0], 19), ([2, 17, 9], 17), ([33] * 9, 33), ([0], 1), ([40, 2], 50), ([3], 3)]
+    calls = []
+    for lengths, length in sizes:
+        mask = mask_of(lengths, length, "holes", device)
+        x = torch.randn(len(lengths), length, 16, device=device)
+        calls.append((x.masked_fill(mask[..., None], torch.nan), mask if mask.any() else None))
+    with torch.no_grad():
+        outputs = [graphed(*call)[0] for call in calls]
+        assert_all_close(outputs, [encoder(*call)[0] for call in calls])
+    assert [key[:3] for key in graphed.graphs] == [(3, 20, 60), (10, 40, 320), (1, 1, 1)]

@@ -33,7 +33,7 @@ def tuned(monkeypatch):
     """Make the tests' small inputs take the operators that large inputs take."""
     for name in ("PACK_FROM", "TILE_FROM", "FINISH_FROM", "LINEAR_FROM"):
         monkeypatch.setattr(cpu, name, 0)
-    monkeypatch.setattr(stock, "_WORTH_A_SYNC", 0)
+    monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
     monkeypatch.setattr(hardware, "tuning", hardware.STOCK)
     tiles.plan.cache_clear()
     yield

@@ -47,7 +47,7 @@ def kernels(monkeypatch):
         return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
 
     monkeypatch.setattr(launch, "empty", poisoned)
-    monkeypatch.setattr(stock, "_WORTH_A_SYNC", 0)
+    monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
     monkeypatch.setattr("prenorm.route.CUDA_KERNELS", True)
     if INTERPRETED:
         monkeypatch.setattr("prenorm.route.CPU", CUDA)

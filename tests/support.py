@@ -34,7 +34,11 @@ def variant():
     """An encoder that uses most of the optional parts."""
     block = prenorm.PostNormBlock.from_parts(
         attn=prenorm.MultiHeadSelfAttention(
-            16, 2, rotary=prenorm.Rotary(8), window=prenorm.Window(2, 3), post=prenorm.LayerScale(16, 1)
+            16,
+            2,
+            rotary=prenorm.Rotary(8),
+            window=prenorm.Window(2, 3),
+            post=prenorm.LayerScale(16, 1),
         ),
         norm1=torch.nn.RMSNorm(16),
         norm2=torch.nn.LayerNorm(16),

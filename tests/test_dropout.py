@@ -82,7 +82,9 @@ def test_checkpointing_replays_the_draws_and_the_route(plain_forward, hooked, ro
         with prenorm.route.using_reference(plain_forward):
             out, maps = encoder(x, mask, need_weights=True)
         with prenorm.route.using_reference(not plain_forward):
-            return torch.autograd.grad(out.sin().sum() + maps[0].square().sum(), [*encoder.parameters()])
+            return torch.autograd.grad(
+                out.sin().sum() + maps[0].square().sum(), [*encoder.parameters()]
+            )
 
     assert_all_close(gradients(True), gradients(False), tolerance=1e-6)
 
@@ -105,7 +107,9 @@ def test_checkpointing_from_outside(reentrant, route, device):
 def test_checkpointing_keeps_less():
     def saved(checkpointed):
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()) or t, lambda t: t
+        ):
             results(Encoder(3, 16, 2, 32, checkpoint=checkpointed), torch.randn(4, 50, 16))
         return sum(sizes)
 

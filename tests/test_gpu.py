@@ -23,7 +23,7 @@ from tests.support import (  # noqa: E402
     shaken,
 )
 
-WORTH_A_SYNC = stock._WORTH_A_SYNC  # as it is before the `kernels` fixture lowers it
+WORTH_A_SYNC = stock.WORTH_A_SYNC  # as it is before the `kernels` fixture lowers it
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -90,7 +90,7 @@ def test_one_sync_with_a_mask_and_none_without(dtype):
 
 
 def test_a_short_batch_is_not_packed_and_never_waits(monkeypatch):
-    monkeypatch.setattr(stock, "_WORTH_A_SYNC", WORTH_A_SYNC)
+    monkeypatch.setattr(stock, "WORTH_A_SYNC", WORTH_A_SYNC)
     encoder, x, mask = case([12, 16], 16, torch.float32)
     assert not prenorm.explain(encoder, x, mask).packed
     assert_matches_reference(encoder, x, mask, need_weights=True)

@@ -123,7 +123,7 @@ def test_a_base_model_at_128_tokens_is_under_5_mb(tmp_path):
 @pytest.mark.parametrize("mask", [None, torch.zeros(1, 4096, dtype=torch.bool)])
 def test_too_many_weights_point_to_select(mask):
     maps = [torch.ones(1).expand(1, 12, 4096, 4096)] * 12
-    with pytest.raises(ValueError, match="144 maps of 4096 x 4096.*16,777,216.*Select"):
+    with pytest.raises(ValueError, match=r"144 maps of 4096 x 4096.*16,777,216.*Select"):
         plot.html(maps, padding_mask=mask)
 
 

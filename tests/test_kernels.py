@@ -70,7 +70,7 @@ def compile_for(monkeypatch):
         )
         monkeypatch.setattr(launch, "launch", warm_up)
         monkeypatch.setattr(flash, "AVAILABLE", False)
-        monkeypatch.setattr(stock, "_WORTH_A_SYNC", 0)
+        monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
         monkeypatch.setattr(route, "CPU", CUDA)
         return compiled.values()
 
@@ -99,7 +99,7 @@ def test_every_kernel_compiles_once_for_all_batches(capability, dtype, compile_f
 
 
 def test_the_kernels_are_opt_in_and_not_imported_with_the_package():
-    check = "assert prenorm.route.CUDA_KERNELS and 'prenorm.backends.cuda' not in sys.modules"
+    check = "assert prenorm.route.CUDA_KERNELS and 'triton' not in sys.modules"
     python("-c", f"import sys, prenorm; {check}", PRENORM_CUDA_KERNELS="1")
     assert route.CUDA_KERNELS is (os.environ.get("PRENORM_CUDA_KERNELS") == "1")
 
@@ -124,4 +124,4 @@ def test_the_stock_route_says_why_it_stands_in(installed, capability, dtype, rea
         monkeypatch.setitem(sys.modules, "triton", None)
     backend = route._accelerator(x)
     assert backend.name == ("stock" if reason else "cuda")
-    assert reason is None or reason in backend.describe(x, None, 1)["attention"]
+    assert reason is None or reason in backend.caveat

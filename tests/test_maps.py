@@ -115,7 +115,9 @@ def test_the_reference_has_gradients_with_respect_to_the_maps(case):
 
     whole = gradient(True)
     assert whole.any()
-    torch.testing.assert_close(gradient(Select(heads=[2], rows=[3, 0])), whole[:, [2]][:, :, [3, 0]])
+    torch.testing.assert_close(
+        gradient(Select(heads=[2], rows=[3, 0])), whole[:, [2]][:, :, [3, 0]]
+    )
 
 
 def test_rollout_worked_out_by_hand():

@@ -177,7 +177,11 @@ def test_reference_holds_in_its_own_thread_alone():
 
 
 def test_explain_says_what_is_slower_and_why():
-    encoder, x, mask = Encoder(2, 256, 4, 64), torch.randn(4, 300, 256), mask_of([300, 9, 9, 9], 300)
+    encoder, x, mask = (
+        Encoder(2, 256, 4, 64),
+        torch.randn(4, 300, 256),
+        mask_of([300, 9, 9, 9], 300),
+    )
     assert explain(encoder, x, mask).reasons == ()
     assert "packed: 327 of 1,200 tokens are real" in str(explain(encoder, x, mask))
     assert "skip_padding=False" in str(explain(TransformerBlock(256, 4, 64), x, mask))

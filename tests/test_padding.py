@@ -51,7 +51,11 @@ def test_junk_in_the_padding_is_as_zeros(kind, junk, skip, device):
     def on_real_tokens(value):
         filled = x.masked_fill(mask[..., None], value).requires_grad_()
         out, maps = module(filled, mask, skip_padding=skip)
-        return [out, maps, *torch.autograd.grad(out[~mask].sin().sum(), [filled, *module.parameters()])]
+        return [
+            out,
+            maps,
+            *torch.autograd.grad(out[~mask].sin().sum(), [filled, *module.parameters()]),
+        ]
 
     assert_all_close(on_real_tokens(junk), on_real_tokens(0.0), tolerance=1e-6)
 
@@ -61,7 +65,10 @@ def test_junk_in_the_padding_is_as_zeros(kind, junk, skip, device):
 def test_empty_input_is_finite_and_keeps_every_parameter_in_the_graph(
     encoder, lengths, length, need_weights, device
 ):
-    x, mask = torch.randn(len(lengths), length, 16, device=device), mask_of(lengths, length, device=device)
+    x, mask = (
+        torch.randn(len(lengths), length, 16, device=device),
+        mask_of(lengths, length, device=device),
+    )
     for given in (mask, None):
         found = results(encoder.train(), x, given, need_weights=need_weights)
         assert found[0].shape == x.shape

@@ -57,7 +57,7 @@ def test_causal_and_windowed_zeros_are_not_padding(kind):
     weights = attention(5, 5, hidden=offset > 0 if kind == "causal" else offset.abs() > 1)
     for part in (weights, weights[:2]):
         assert_array_equal(drawn(plot.heatmap(part, WORDS).axes[0]), part)
-    with pytest.raises(ValueError, match="4 tokens for 5 positions.*padding_mask"):
+    with pytest.raises(ValueError, match=r"4 tokens for 5 positions.*padding_mask"):
         plot.heatmap(weights[:2], WORDS[:4])
 
 

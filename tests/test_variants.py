@@ -45,7 +45,9 @@ def test_from_torch_copies_and_keeps_the_dropout_after_the_attention():
     block, x = from_torch(shaken(layer).train()), torch.randn(2, 3, 8, dtype=torch.float64)
     assert torch.equal(block(x)[0], x)
     assert list(block.state_dict()) == list(TransformerBlock(8, 2, 16).state_dict())
-    assert not {p.data_ptr() for p in block.parameters()} & {p.data_ptr() for p in layer.parameters()}
+    assert not {p.data_ptr() for p in block.parameters()} & {
+        p.data_ptr() for p in layer.parameters()
+    }
     assert not any(module.training for module in from_torch(layer.eval()).modules())
 
 
@@ -82,7 +84,9 @@ def test_a_window_that_holds_only_padding_is_finite(need_weights, route, device)
 
 def test_the_work_under_a_window_is_linear_in_the_length():
     def scores(length):
-        problem = tiles.Problem(None, 1, length, 2, 8, False, False, True, Window(64, 64), tiles.SCORES)
+        problem = tiles.Problem(
+            None, 1, length, 2, 8, False, False, True, Window(64, 64), tiles.SCORES
+        )
         return sum(tile.queries.size * tile.keys.size for tile in tiles.plan(problem))
 
     assert scores(20_480) < 10.5 * scores(2048)

@@ -1,0 +1,99 @@
+"""The package as it reaches users: its import, its wheel, its docs' code, and stored weights."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from prenorm import Encoder
+from tests.support import assert_all_close, variant
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def code_of(page):
+    """The page's Python blocks, as one program."""
+    return "\n".join(
+        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("masks", "maps", "variants", "migrating", "serving")),
+    ],
+)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    if "plot" in code_of(page):
+        pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    assert "prenorm" in code_of(page)
+    exec(code_of(page), {})
+
+
+def test_importing_is_light_and_changes_no_setting():
+    script = """
+import sys, torch
+def settings():
+    return (torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist(),
+            torch.get_float32_matmul_precision(), torch.backends.mkldnn.enabled)
+before, loaded = settings(), set(sys.modules)
+import prenorm
+assert settings() == before
+prenorm.Encoder(1, 256, 4, 256)(torch.randn(2, 200, 256))[0].sum().backward()
+print(*set(sys.modules) - loaded)
+"""
+    loaded = run(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(ROOT / "src")})
+    assert "prenorm.block" in loaded.split()
+    assert not {"triton", "matplotlib", "transformers", "torch._dynamo"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "build"), [("default", lambda: Encoder(2, 16, 2, 32)), ("variant", variant)]
+)
+def test_weights_stored_in_format_1_load_and_give_their_outputs(name, build, route):
+    """Never write this file again. A new format needs a migration, and a file of its own."""
+    stored, encoder = torch.load(ROOT / "tests" / "data" / "format-1.pt")[name], build().eval()
+    encoder.load_state_dict(stored["state_dict"])
+    out, maps = encoder(stored["x"], stored["padding_mask"], need_weights=True)
+    assert_all_close([out, *maps], [stored["out"], *stored["maps"]])
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_fresh_environment_runs_the_readme(source, tmp_path):
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+        code = ROOT / "src"
+        files = {
+            p.relative_to(code).as_posix()
+            for p in code.glob("prenorm/**/*.*")
+            if p.suffix != ".pyc"
+        }
+        assert files <= set(zipfile.ZipFile(package).namelist())
+    else:
+        package = f"git+{ROOT.as_uri()}"
+    outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+    run(sys.executable, "-m", "venv", tmp_path / "env", **outside)
+    python = tmp_path / "env" / "bin" / "python"
+    run(
+        python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", package, **outside
+    )
+    run(python, "-c", code_of("README.md"), **outside)
+    for extra, use in (("plot", "plot.heatmap(torch.eye(2))"), ("pretrained", "pretrained.load")):
+        script = f"import torch, prenorm\ntry: prenorm.{use}\nexcept ImportError as e: print(e)"
+        assert f"prenorm[{extra}]" in run(python, "-c", script, **outside)

@@ -7,7 +7,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from prenorm import Encoder
+from prenorm import Encoder, Window
 
 
 class TextbookBlock(nn.Module):
@@ -19,16 +19,27 @@ class TextbookBlock(nn.Module):
         self.norm1, self.norm2, self.ffn = block.norm1, block.norm2, block.ffn
         self.qkv, self.out = block.attn.qkv, block.attn.out
         self.heads, self.dropout, self.sdpa = block.num_heads, block.attn.dropout, sdpa
+        self.rotary, self.window = block.attn.rotary, block.attn.window
 
     def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         hidden = None if mask is None else mask[:, None, None, :]
+        if self.rotary:
+            q, k = (self.rotary(part.transpose(1, 2)).transpose(1, 2) for part in (q, k))
+        causal = self.sdpa and mask is None and self.window == Window.causal()
+        if self.window and not causal:
+            far = self.window.hides(*torch.arange(x.shape[1], device=x.device).expand(2, -1))
+            hidden = far if hidden is None else hidden | far
         p, weights = self.dropout if self.training else 0.0, None
         if self.sdpa:
-            a = F.scaled_dot_product_attention(q, k, v, None if mask is None else ~hidden, p)
+            a = F.scaled_dot_product_attention(
+                q, k, v, None if hidden is None else ~hidden, p, causal
+            )
         else:
             scores = (q * q.shape[-1] ** -0.5) @ k.mT
-            weights = (scores if mask is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1)
+            weights = (
+                scores if hidden is None else scores.masked_fill(hidden, -torch.inf)
+            ).softmax(-1)
             a = F.dropout(weights, p) @ v
         x = x + self.out(a.transpose(1, 2).flatten(2))
         return x + self.ffn(self.norm2(x)), weights
@@ -40,7 +51,7 @@ class Textbook(nn.Module):
         self.blocks = nn.ModuleList(TextbookBlock(block, sdpa) for block in encoder.blocks)
         self.norm, self.maps = copy.deepcopy(encoder.norm), maps
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Tensor] | None]:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, list | None]:
         maps = []
         for block in self.blocks:
             x, weights = block(x, mask)
@@ -84,7 +95,10 @@ class TorchEncoder(nn.Module):
 def eager_peers(encoder: Encoder, maps: bool) -> dict[str, nn.Module]:
     peers = {"textbook": Textbook(encoder, maps=maps)}
     if not maps:
-        peers |= {"SDPA": Textbook(encoder, sdpa=True), "nn.TransformerEncoder": TorchEncoder(encoder)}
+        peers |= {
+            "SDPA": Textbook(encoder, sdpa=True),
+            "nn.TransformerEncoder": TorchEncoder(encoder),
+        }
     return {name: peer.train(encoder.training) for name, peer in peers.items()}
 
 
@@ -116,7 +130,9 @@ def compiled_peers(encoder: Encoder, maps: bool) -> dict[str, nn.Module]:
         peer = Textbook(encoder, sdpa=name == "SDPA", maps=maps).train(training)
         tune = on_gpu or (not training and (maps or name == "SDPA"))
         if training or tune:
-            peers[f"{name}, compiled"] = Compiled(peer, False, freezing=not training, max_autotune=tune)
+            peers[f"{name}, compiled"] = Compiled(
+                peer, False, freezing=not training, max_autotune=tune
+            )
         if not training and not on_gpu:
             peers[f"{name}, compiled dynamic"] = Compiled(copy.deepcopy(peer), True, freezing=True)
     if on_gpu and not maps:

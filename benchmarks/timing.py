@@ -39,11 +39,14 @@ def clock(step: Step, number: int) -> float:
     return time.perf_counter() - start
 
 
-def race(steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5) -> dict[str, Timing]:
+def race(
+    steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5, rest: float = 0.0
+) -> dict[str, Timing]:
     """Warm each step up, then time them in turn, each round in a new order and on new batches.
 
     Runs for at least `rounds` rounds, and on until `seconds` have passed. A turn is one call, or
-    20 ms of calls: a short step would otherwise be timed on the caches of its neighbour.
+    20 ms of calls: a short step would otherwise be timed on the caches of its neighbour. `rest` is
+    a pause before each turn, for the threads of another runtime to stop spinning.
     """
     for step in steps.values():
         step(0)
@@ -52,6 +55,7 @@ def race(steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5) -> di
     deadline, done = time.perf_counter() + seconds, 0
     while done < rounds or time.perf_counter() < deadline:
         for name in order.sample(list(steps), len(steps)):
+            time.sleep(rest)
             samples[name] += [clock(steps[name], 2 + done * calls + call) for call in range(calls)]
         done += 1
     return {name: _summary(times) for name, times in samples.items()}
@@ -109,6 +113,13 @@ def report(name: str, title: str, body: str) -> Path:
     path.write_text(text, encoding="utf-8")
     print(text)
     return path
+
+
+def against(ratio: float, target: float | None) -> str:
+    """A ratio beside its target."""
+    if target is None:
+        return f"{ratio:.2f}"
+    return f"**{ratio:.2f}** ({target:g}{'' if ratio >= target else ', missed'})"
 
 
 def _summary(times: list[float]) -> Timing:

@@ -1,0 +1,180 @@
+"""`freeze` beside ONNX Runtime and OpenVINO; on a GPU, beside compiled peers under CUDA graphs."""
+
+import itertools
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import prenorm
+from benchmarks.peers import Textbook
+from benchmarks.speed import matmul_rates
+from benchmarks.steps import check_agreement, steps_for
+from benchmarks.timing import against, race, report, table
+from benchmarks.workloads import ON_GPU, WORKLOADS
+from examples.corpus import docstrings
+
+# On any CPU, and where oneDNN's matmul is 1.5 times the stock one.
+TARGETS = {"tiny": (1, 1.1), "vit": (1, 1.3), "padded": (2.3, 2.3), "int8": (1.6, 3)}
+GPU_TARGETS = {"tiny": 1, "small": 2}
+COSINES = {"bf16": 0.999, "int8": 0.99}
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = (MINILM, "answerdotai/ModernBERT-base", "google/vit-base-patch16-224")
+REST = 0.05  # seconds for each runtime's threads to stop spinning
+PRECISIONS = ("float32", "bf16", "int8")
+
+
+class FirstOutput(nn.Module):
+    """A model on positional tensors that returns one tensor, as an exported file does."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
+def frozen(module: nn.Module, precision: str) -> nn.Module:
+    return prenorm.freeze(module, None if precision == "float32" else precision)
+
+
+def lines_for(label: str, times: dict, target: float, int8_target: float | None) -> list[list]:
+    lines = []
+    for precision in PRECISIONS:
+        ours = times["ours", precision]
+        peers = {
+            name: t for (name, kind), t in times.items() if kind == precision and name != "ours"
+        }
+        ratio = min(peer.seconds for peer in peers.values()) / ours.seconds
+        gain = times["ours", "float32"].seconds / ours.seconds
+        lines.append(
+            [
+                *(label, precision, ours, peers.get("ONNX Runtime", ""), peers.get("OpenVINO", "")),
+                against(ratio, target),
+                ""
+                if precision == "float32"
+                else against(gain, int8_target if precision == "int8" else None),
+            ]
+        )
+    print(table(lines[0], lines[1:]), file=sys.stderr)
+    return lines
+
+
+def encoder_lines(name: str, fast_onednn: bool) -> list[list]:
+    from benchmarks.runtimes import exported
+
+    work = WORKLOADS[name]
+    encoder, mask = work.encoder().eval(), work.masks(1)[0]
+    inputs = {"x": work.input()} | ({} if mask is None else {"mask": mask})
+    peer = FirstOutput(Textbook(encoder, sdpa=True), list(inputs))
+    models = {("ours", precision): frozen(encoder, precision) for precision in PRECISIONS}
+    for key, run in exported(peer, tuple(inputs.values()), PRECISIONS).items():
+        models[key] = lambda x, mask, run=run: (run(x) if mask is None else run(x, mask), None)
+    for key, model in models.items():
+        check_agreement({"eager": encoder, key: model}, work, 1e-4 if key[1] == "float32" else 3e-2)
+    times = race(steps_for(models, work, False), 6, rest=REST)
+    int8_target = TARGETS["int8"][fast_onednn] if name in ("base", "vit") else None
+    return lines_for(name, times, TARGETS.get(name, TARGETS["padded"])[fast_onednn], int8_target)
+
+
+@torch.no_grad()
+def real_model(name: str, inputs: dict[str, Tensor]) -> tuple[dict, dict]:
+    """Steps for a checkpoint in each runtime and precision, and each one's mean cosine."""
+    from transformers import AutoModel
+
+    from benchmarks.runtimes import exported
+
+    original, tensors = AutoModel.from_pretrained(name), tuple(inputs.values())
+    ours, peer = prenorm.pretrained.convert(original), FirstOutput(original, list(inputs))
+    runners = {
+        ("ours", kind): FirstOutput(frozen(ours, kind), list(inputs)).forward for kind in PRECISIONS
+    }
+    runners |= exported(peer, tensors, PRECISIONS)
+    pooling = (inputs["attention_mask"] == 0, "mean") if "input_ids" in inputs else (None, "first")
+    exact = prenorm.pool(peer(*tensors), *pooling)
+    cosines = {
+        key: F.cosine_similarity(prenorm.pool(run(*tensors), *pooling), exact).mean().item()
+        for key, run in runners.items()
+    }
+    assert all(cosine > 0.99999 for key, cosine in cosines.items() if key[1] == "float32"), cosines
+    return {key: lambda _, run=run: run(*tensors) for key, run in runners.items()}, cosines
+
+
+def tokenized(name: str, texts: list[str]) -> dict[str, Tensor]:
+    from transformers import AutoTokenizer
+
+    options = {"padding": True, "truncation": True, "max_length": 64, "return_tensors": "pt"}
+    return dict(AutoTokenizer.from_pretrained(name)(texts, **options))
+
+
+def photographs() -> dict[str, Tensor]:
+    """The two photographs that ship with scikit-learn, whole and in quarters."""
+    from sklearn.datasets import load_sample_images
+
+    images = [
+        torch.tensor(image).permute(2, 0, 1) / 127.5 - 1 for image in load_sample_images().images
+    ]
+    quarters = [part for image in images for half in image.chunk(2, 1) for part in half.chunk(2, 2)]
+    resized = [
+        F.interpolate(x[None], (224, 224), mode="bilinear", antialias=True)
+        for x in images + quarters
+    ]
+    return {"pixel_values": torch.cat(resized)}
+
+
+def accuracy_lines() -> list[list]:
+    texts, lines = [text for text, _ in docstrings()[1][:32]], []
+    for name in MODELS:
+        _, cosines = real_model(name, photographs() if "vit" in name else tokenized(name, texts))
+        for (precision, target), peer in zip(
+            COSINES.items(), ("OpenVINO", "ONNX Runtime"), strict=True
+        ):
+            ours = cosines["ours", precision]
+            verdict = f"**{ours:.5f}** ({target}{'' if ours >= target else ', missed'})"
+            lines.append([name, precision, verdict, f"{cosines[peer, precision]:.5f} ({peer})"])
+    return lines
+
+
+def gpu_table() -> str:
+    lines = []
+    for name, target in GPU_TARGETS.items():
+        work = WORKLOADS[name]
+        encoder = work.encoder().eval()
+        models = {"ours": prenorm.freeze(encoder)}
+        for sdpa in (False, True):
+            peer = Textbook(encoder, sdpa=sdpa).eval()
+            models["SDPA" if sdpa else "textbook"] = torch.compile(
+                peer, dynamic=False, mode="max-autotune"
+            )
+        check_agreement(models, work)
+        ours, *peers = race(steps_for(models, work, False)).values()
+        lines.append([name, ours, *peers, against(min(peers).seconds / ours.seconds, target)])
+    return table(["workload", "frozen, ms", "textbook, ms", "SDPA, ms", "ratio (target)"], lines)
+
+
+def cpu_tables() -> str:
+    rates = matmul_rates()
+    fast_onednn = rates.get("oneDNN", 0) >= 1.5 * rates["stock"]
+    lines = list(itertools.chain(*(encoder_lines(name, fast_onednn) for name in WORKLOADS)))
+    steps, _ = real_model(
+        MINILM, tokenized(MINILM, ["How do I cancel a task that is still running?"])
+    )
+    lines += lines_for(
+        "MiniLM, one sentence", race(steps, 6, rest=REST), TARGETS["tiny"][fast_onednn], None
+    )
+    header = ["workload", "precision", "frozen", "ONNX Runtime", "OpenVINO"]
+    return "\n\n".join(
+        [
+            "Times are in ms, and targets in parentheses.",
+            table([*header, "over the faster peer", "over our float32"], lines),
+            "## Mean cosine to the float32 embedding",
+            "32 docstrings, mean-pooled; for ViT, the class token of 10 views of 2 photographs.",
+            table(["model", "precision", "frozen", "peer"], accuracy_lines()),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    report("serving", "Serving", gpu_table() if ON_GPU else cpu_tables())

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from prenorm.backends import cpu, stock
+from prenorm.backends import cpu, frozen, stock
 from prenorm.backends.cpu import dropout, hardware, matmul, memory, tiles
 from tests.support import DEVICES
 
@@ -34,6 +34,7 @@ def tuned(monkeypatch):
     for name in ("PACK_FROM", "TILE_FROM", "FINISH_FROM", "LINEAR_FROM"):
         monkeypatch.setattr(cpu, name, 0)
     monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
+    monkeypatch.setattr(frozen, "_WORTH_A_CALL", 0)
     monkeypatch.setattr(hardware, "tuning", hardware.STOCK)
     tiles.plan.cache_clear()
     yield

@@ -47,8 +47,9 @@ def test_a_snapshot_gives_the_same_outputs_and_maps(seed, route, device):
     [(None, "mkldnn::_linear_pointwise"), ("int8", "onednn::qlinear_pointwise")],
 )
 def test_the_prepacked_operators_run(precision, operator):
-    encoder, x, mask = small_case()
-    frozen = freeze(encoder, precision)
+    _, x, mask = small_case()
+    frozen = freeze(Encoder(1, 512, 4, 512), precision)
+    x = x.repeat(1, 1, 8)
     with operators() as ran:
         frozen(x, mask)
     assert operator in ran
@@ -103,7 +104,7 @@ torch.testing.assert_close(Int8Linear(linear)(torch.ones(9, 256)), torch.full((9
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
-def test_on_avx2_both_libraries_are_used_and_bf16_is_said_to_be_slow(monkeypatch):
+def test_on_avx2_both_libraries_are_used_and_bf16_is_said_to_be_slow(tuned, monkeypatch):
     monkeypatch.setattr(hardware, "CAPABILITIES", {"avx2": True})
     encoder, x, _ = small_case()
     for batch in (x, x.repeat(20, 1, 1)):

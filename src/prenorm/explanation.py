@@ -62,7 +62,7 @@ def _first_layer(module: nn.Module) -> Layer | None:
 
 
 def _explain(layer: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Explanation:
-    backend, layout, obstacle = choose(layer, x, mask, skip_padding)
+    backend, layout, obstacle, _ = choose(layer, x, mask, skip_padding)
     tokens = x.shape[:2].numel()
     real = tokens if mask is None or mask.is_meta else tokens - int(mask.sum())
     reasons = [reason for reason in (obstacle, backend.caveat) if reason]

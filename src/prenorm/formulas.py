@@ -42,11 +42,11 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: Window | None, p: float, cut: Cut
 ) -> tuple[Tensor, Tensor]:
     """(B, H, T, d) thrice -> the output (B, H, T, d), and the maps that it was computed from."""
-    maps = probabilities(q, k, layout, window)
-    chosen = cut.of(maps)
-    if not cut.whole and not cut.average:
-        maps = _put_back(chosen, maps, cut)
-    return F.dropout(maps, p) @ v, chosen
+    maps = chosen = probabilities(q, k, layout, window)
+    if not cut.whole:
+        chosen = cut.of(maps)
+        maps = maps if cut.average else _put_back(chosen, maps, cut)
+    return (F.dropout(maps, p) if p else maps) @ v, chosen
 
 
 def _put_back(chosen: Tensor, maps: Tensor, cut: Cut) -> Tensor:

@@ -32,7 +32,7 @@ class Layout:
         if self.skip_padding:
             return self.blank(x)
         size = torch.linalg.vector_norm(x.detach(), dim=-1).to(compute_dtype(x))
-        return self.zero_rows(x, self.mask & ~size.isfinite())
+        return x.masked_fill((self.mask & ~size.isfinite()).unsqueeze(-1), 0)
 
     def leave(self, x: Tensor) -> Tensor:
         """The stream -> the caller's (B, T, D)."""
@@ -42,11 +42,7 @@ class Layout:
         """(B, T, D) with zeros at padding, if padding is skipped."""
         if self.mask is None or not self.skip_padding:
             return x
-        return self.zero_rows(x, self.mask)
-
-    def zero_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        """(B, T, D) with zeros where the (B, T) `rows` is True."""
-        return x.masked_fill(rows.unsqueeze(-1), 0)
+        return x.masked_fill(self.mask.unsqueeze(-1), 0)
 
     def pack(self, x: Tensor) -> Tensor:
         """(B, T, ...) -> (N, ...)."""

@@ -32,6 +32,8 @@ class Route(NamedTuple):
     layout: Layout
     obstacle: str | None = None
     """What keeps this call from the fastest route, if anything does."""
+    untouched: bool = False
+    """Whether all children are known to be free of hooks and patches: then none needs a check."""
 
 
 class Layer(nn.Module):
@@ -54,10 +56,9 @@ class Layer(nn.Module):
 
 def choose(module: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
     if obstacle := _why_plain(x):
-        backend: Backend = REFERENCE
-    else:
-        backend, obstacle = CPU if x.is_cpu else _accelerator(x), _why_padded(module)
-    return Route(backend, backend.layout(x, mask, skip_padding, may_pack=not obstacle), obstacle)
+        return Route(REFERENCE, REFERENCE.layout(x, mask, skip_padding, False), obstacle)
+    backend, (obstacle, untouched) = CPU if x.is_cpu else _accelerator(x), _survey(module)
+    return Route(backend, backend.layout(x, mask, skip_padding, not obstacle), obstacle, untouched)
 
 
 def _accelerator(x: Tensor) -> Backend:
@@ -93,21 +94,15 @@ def stock(cls: Class) -> Class:
 
 def may_bypass(module: nn.Module, route: Route) -> bool:
     """Whether running our own operators in place of `module(x)` can change nothing but speed."""
-    if route.obstacle and (route.backend is REFERENCE or _has_hooks(module) or _global_hooks()):
-        return False
-    if not _is_stock(module) or module._forward_pre_hooks:  # pruning is no obstacle, but must run
-        return False
-    for parameter in module._parameters.values():
-        if parameter is not None and type(parameter) not in _PLAIN_TENSORS:
-            return False
-    return True
+    if route.untouched:
+        return type(module) in _STOCK_TYPES
+    unhooked = route.backend is not REFERENCE and not _global_hooks()
+    return unhooked and _is_stock(module) and _is_untouched(module)
 
 
 def is_plain_linear(linear: nn.Linear) -> bool:
     """Whether its weight and bias, read now, say all that it does. They may be parametrized."""
-    own_forward = type(linear).forward is nn.Linear.forward and "forward" not in linear.__dict__
-    hooked = _has_hooks(linear) or linear._forward_pre_hooks
-    return own_forward and not hooked and type(linear.weight) in _PLAIN_TENSORS
+    return type(linear).forward is nn.Linear.forward and _is_untouched(linear)
 
 
 class _State(threading.local):  # a ContextVar would break a compiled graph
@@ -158,30 +153,49 @@ def _exporting() -> bool:
     return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
 
 
-def _why_padded(root: Layer) -> str | None:
+def _survey(root: Layer) -> tuple[str | None, bool]:
+    """What keeps a call from packing, and whether every child of a stock class is untouched.
+
+    This runs at every call, and a short call takes a millisecond: hence one flat loop.
+    """
     if _global_hooks():
-        return "a global module hook is registered"
-    found = _find_obstacle(root)
-    if found is None:
-        return None
-    culprit, cause = found
-    name = next(name for name, module in root.named_modules() if module is culprit)
-    return f"{name} {cause}"
-
-
-def _find_obstacle(parent: nn.Module) -> tuple[nn.Module, str] | None:
-    if isinstance(parent, Layer):
-        for mixer in parent.mixers():
+        return "a global module hook is registered", False
+    untouched = True
+    parents: list[nn.Module] = [root]
+    for parent in parents:
+        for mixer in parent.mixers() if isinstance(parent, Layer) else ():
             if not _is_stock(mixer):
-                return mixer, "was replaced, wrapped or subclassed"
-    for child in parent._modules.values():
-        if child is None:
-            continue
-        if _has_hooks(child):
-            return child, "has a hook"
-        if child._modules and (found := _find_obstacle(child)):
-            return found
-    return None
+                return f"{_name_of(mixer, root)} was replaced, wrapped or subclassed", False
+        for child in parent._modules.values():
+            if child is None:
+                continue
+            if not _is_untouched(child):
+                if _has_hooks(child):
+                    return f"{_name_of(child, root)} has a hook", False
+                untouched = False
+            if child._modules:
+                parents.append(child)
+    return None, untouched
+
+
+def _name_of(child: nn.Module, root: nn.Module) -> str:
+    return next(name for name, module in root.named_modules() if module is child)
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    """No hook of any kind, no `forward` of its own, and plain tensors for weights."""
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    ):
+        return False
+    for parameter in module._parameters.values():
+        if parameter is not None and type(parameter) not in _PLAIN_TENSORS:
+            return False
+    return True
 
 
 def _is_stock(module: nn.Module) -> bool:

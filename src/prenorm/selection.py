@@ -82,7 +82,7 @@ def per_layer(need_weights: bool | Select, count: int) -> list[bool | Select]:
 
 def resolve(need_weights: bool | Select, heads: int, length: int) -> Cut | None:
     """What one layer is to compute; `None` for no maps."""
-    (asked,) = per_layer(need_weights, 1)
+    asked = need_weights if isinstance(need_weights, bool) else per_layer(need_weights, 1)[0]
     if isinstance(asked, bool):
         return Cut() if asked else None
     return Cut(

@@ -1,10 +1,14 @@
 """Linear layers for inference, which keep their weight in the form that is fastest to multiply."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prenorm.backends.cpu import hardware, matmul
+
+_WORTH_A_CALL = 1 << 20  # multiply-adds; measured on two cores of a Zen 4
 
 
 class FrozenLinear(nn.Module):
@@ -45,9 +49,13 @@ class PrepackedLinear(FrozenLinear):
         super().__init__(linear, dtype)
         self.description += ", prepacked for oneDNN"
         self.packed = torch.ops.mkldnn._reorder_linear_weight(self.matrix)
-        # With AVX2 alone, MKL is the faster from a few hundred rows on: 173 to 153 GFLOP/s, Zen 3.
-        self.both = hardware.has_any("avx2") and not hardware.has_any("avx512_f")
-        if not self.both:
+        # The stock operator is the faster on a small product, for which oneDNN's call costs too
+        # much; and with AVX2 alone, from a few hundred rows on (173 to 150 GFLOP/s on a Zen 3).
+        avx2 = hardware.has_any("avx2") and not hardware.has_any("avx512_f")
+        weights = self.matrix.numel()
+        least = 1 if 8 * weights >= _WORTH_A_CALL else _WORTH_A_CALL // weights
+        self.rows = range(least, 256 if avx2 else sys.maxsize)
+        if self.rows == range(1, sys.maxsize):
             del self.matrix
 
     @staticmethod
@@ -57,11 +65,12 @@ class PrepackedLinear(FrozenLinear):
         return dtype == torch.float32 or (dtype == torch.bfloat16 and hardware.has_fast_bf16())
 
     def multiply(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
-        if not x.numel():
+        rows = x.numel() // self.in_features
+        if rows in self.rows:
+            return matmul.onednn(x, self.packed, self.offset, gelu, plus)
+        if not rows:
             return x.new_empty(*x.shape[:-1], self.out_features)
-        if self.both and x.numel() > 256 * self.in_features:
-            return matmul.product(x, self.matrix, self.offset, gelu, plus)
-        return matmul.onednn(x, self.packed, self.offset, gelu, plus)
+        return super().multiply(x, gelu, plus)
 
 
 class Int8Linear(FrozenLinear):
@@ -88,7 +97,8 @@ class Int8Linear(FrozenLinear):
     def multiply(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
         def layer(x: Tensor, plus: Tensor | None) -> Tensor:
             scales = _scales(x, 127)
-            integers = torch.addcmul(self.centre, x, scales.reciprocal()).to(torch.uint8)
+            shifted = torch.addcmul(self.centre, x, scales.reciprocal())
+            integers = shifted.to(torch.int32).to(torch.uint8)  # twice as fast as in one step
             weight = self.packed, self.scales, self.zero_points
             out: Tensor = torch.ops.onednn.qlinear_pointwise.default(
                 integers, 1.0, 128, *weight, None, 1.0, 0, torch.float32, "none", [], ""
@@ -108,4 +118,4 @@ class Int8Linear(FrozenLinear):
 
 def _scales(x: Tensor, largest: int) -> Tensor:
     """For each row, the step that takes its largest magnitude to `largest`."""
-    return x.abs().amax(-1, keepdim=True).clamp_(min=1e-30).div_(largest)
+    return torch.maximum(x.amax(-1, True), x.amin(-1, True).neg_()).clamp_(min=1e-30).div_(largest)

@@ -63,7 +63,7 @@ class Backend:
     ) -> tuple[Tensor, Tensor]:
         """x + branch, and the norm of that sum."""
         x = x if branch is None else x + branch
-        return x, F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+        return x, torch.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
     def attention(
         self,
@@ -77,7 +77,7 @@ class Backend:
     ) -> tuple[Tensor, Tensor | None]:
         """The output, shaped like q, and the (B, H, T, T) maps if they are needed."""
         packed, maps = q.dim() == 3, None
-        q, k, v = (heads_first(tensor, layout) for tensor in (q, k, v))
+        q, k, v = heads_first(q, layout), heads_first(k, layout), heads_first(v, layout)
         # On a CPU the fused operator has no dropout, and the formulas have second derivatives.
         if need_maps or not q.numel() or (q.is_cpu and (p or needs_grad(q, k, v))):
             out, maps = formulas.attention(q, k, v, layout, window, p, Cut())

@@ -57,7 +57,10 @@ class Cpu(Backend):
         plus: Tensor | None,
     ) -> Tensor:
         if not _own_matmul(x, weight, bias):
-            return self.finish(F.linear(x, weight, bias), gelu, p, plus)
+            x = F.linear(x, weight, bias)
+            if gelu and not x.requires_grad:
+                x, gelu = torch.ops.aten.gelu_.default(x), False
+            return self.finish(x, gelu, p, plus)
         if p or needs_grad(x, weight, bias, plus) or (plus is not None and plus.dtype != x.dtype):
             return self.finish(matmul.linear(x, weight, bias), gelu, p, plus)
         fused = matmul.fused_linear if torch.compiler.is_compiling() else matmul.product

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prenorm.backends.cpu import memory, tiles
+from prenorm.backends.cpu import hardware, memory, tiles
 from prenorm.backends.cpu.dropout import Coins, survivor_scale
 from prenorm.backends.cpu.tiles import Span, Tile
 from prenorm.backends.operator import differentiable, operator
@@ -31,7 +31,12 @@ class _Call:
     ) -> None:
         self.window = None if before is None and after is None else Window(before, after)
         self.scale = q.shape[-1] ** -0.5
-        self.dtype = torch.promote_types(q.dtype, torch.float32)  # half precision is widened
+        # Half precision is widened, unless it is fast here and the tiles' shapes will come again:
+        # oneDNN prepares each new one at length.
+        native = q.dtype == torch.bfloat16 and hardware.has_fast_bf16() and (flash or mask is None)
+        self.dtype = q.dtype if native else torch.promote_types(q.dtype, torch.float32)
+        # The flash kernel knows causality, where the queries are the keys.
+        self.causal = flash and self.window == Window.causal() and (skip_padding or mask is None)
         problem = tiles.Problem(
             None if mask is None else mask.numpy().tobytes(),
             *_batch_and_length(q, mask),
@@ -40,7 +45,7 @@ class _Call:
             q.dim() == 3,
             k.dim() == 3,
             skip_padding,
-            self.window,
+            None if self.causal else self.window,
             _FLASH_SCORES if flash else tiles.SCORES,
         )
         self.tiles = tiles.plan(problem)
@@ -68,18 +73,26 @@ class _Call:
         return hidden.view(torch.uint8).to(self.dtype).mul_(torch.finfo(self.dtype).min)
 
     def flash(self, tile: Tile) -> Tensor:
-        hidden, blind = self.masks(tile)
+        causal = self.causal and isinstance(tile.sequences, slice)
+        hidden, blind = (None, None) if causal else self.masks(tile)
         out = F.scaled_dot_product_attention(
             tile.queries.read(self.q, tile.heads).to(self.dtype),
             tile.keys.read(self.k, tile.heads).to(self.dtype),
             tile.keys.read(self.v, tile.heads).to(self.dtype),
             None if hidden is None else self.bias(hidden),
+            is_causal=causal,
         )
         return out.masked_fill_(blind, 0) if self.window and blind is not None else out
 
     def probabilities(self, tile: Tile, q: Tensor, k: Tensor, maps: Tensor | None = None) -> Tensor:
         """(n * heads, R, C), also written to their place in `maps`."""
-        scores = q.new_empty(len(q), q.shape[1], k.shape[1])
+        scores = q.new_empty(q.shape[0], q.shape[1], k.shape[1])
+        if maps is not None and maps.dtype == q.dtype and isinstance(tile.sequences, slice):
+            box = tile.box()
+            if (
+                box and not self.window and (place := maps[box]).is_contiguous()
+            ):  # whole rows: work in the maps
+                scores, maps = place.view(scores.shape), None
         scores.baddbmm_(q, k.mT, beta=0, alpha=self.scale)
         by_head = scores.view(tile.keys.sequences, -1, *scores.shape[1:])
         hidden, blind = self.masks(tile)
@@ -93,8 +106,14 @@ class _Call:
             if masks and scores.sum().isnan():  # a real token's NaN stays out of the padding
                 for mask in masks:
                     by_head.masked_fill_(mask, 0)
-            maps[tile.place()] = by_head.to(maps.dtype)
+            tile.write_maps(maps, by_head)
         return scores
+
+
+def _bmm_beats_flash(q: Tensor, mask: Tensor | None) -> bool:
+    """Without AMX the flash kernel multiplies bf16 no faster than float32, and oneDNN does."""
+    slow_flash = hardware.has_fast_bf16() and not hardware.has_any("amx_bf16")
+    return q.dtype == torch.bfloat16 and slow_flash and mask is None and 64 <= q.shape[1] <= 1024
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -128,7 +147,8 @@ def tiled_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = _Call(q, k, v, mask, skip_padding, before, after, flash=False)
     coins = None if seed is None else Coins(seed, p)
-    grads = [memory.zeros(x.shape, call.dtype) for x in (q, k, v)]
+    precise = torch.promote_types(q.dtype, torch.float32)
+    grads = [memory.zeros(x.shape, precise) for x in (q, k, v)]
     grad_q, grad_k, grad_v = map(_rows, grads)
     grad_out = _rows(torch.zeros_like(q) if grad_out is None else grad_out.contiguous())
     for tile in call.tiles:
@@ -145,7 +165,7 @@ def tiled_attention_backward(
             kept = keep.mul_(probs)
         keys.write(grad_v, heads, torch.bmm(kept.mT, grad), shared)
         if grad_maps is not None:
-            grad_probs.add_(_without_padding(grad_maps[tile.place()], call.masks(tile)))
+            grad_probs.add_(_without_padding(tile.read_maps(grad_maps), call.masks(tile)))
         grad_scores = torch.ops.aten._softmax_backward_data(grad_probs, probs, -1, call.dtype)
         queries.write(grad_q, heads, torch.bmm(grad_scores, tile_k).mul_(call.scale))
         keys.write(grad_k, heads, torch.bmm(grad_scores.mT, tile_q).mul_(call.scale), shared)
@@ -197,11 +217,15 @@ def tiled_attention(
     need_maps: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the maps or an empty tensor."""
-    flash = not need_maps and seed is None
+    flash = not need_maps and seed is None and not _bmm_beats_flash(q, mask)
     call = _Call(q, k, v, mask, skip_padding, before, after, flash)
     coins = None if seed is None else Coins(seed, p)
-    out = memory.zeros(q.shape, q.dtype)
-    maps = memory.zeros(_maps_shape(q, mask, need_maps), q.dtype)
+    complete = mask is None and call.window is None  # the tiles then leave nothing unwritten
+    allocate = memory.empty if complete else memory.zeros
+    maps = allocate(_maps_shape(q, mask, need_maps), q.dtype)
+    if flash and mask is None and len(call.tiles) == 1:
+        return call.flash(call.tiles[0]).transpose(1, 2).to(q.dtype).contiguous(), maps
+    out = allocate(q.shape, q.dtype)
     out_rows = _rows(out)
     for tile in call.tiles:
         if flash:
@@ -213,7 +237,7 @@ def tiled_attention(
             )
             probs = call.probabilities(tile, tile_q, tile_k, maps if need_maps else None)
             if coins:
-                probs.mul_(coins.toss(probs.shape))
+                probs = coins.toss(probs.shape).to(call.dtype).mul_(probs)
             values = torch.bmm(probs, call.read(tile.keys, call.v, tile))
         tile.queries.write(out_rows, tile.heads, values)
     return out.mul_(survivor_scale(p)) if coins else out, maps

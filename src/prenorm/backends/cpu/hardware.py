@@ -13,7 +13,7 @@ class Tuning:
     """From what size oneDNN's float32 matmul beats the stock one."""
 
     products: float = math.inf
-    """The least number of multiply-adds."""
+    """The least number of multiply-adds, counting at least 32 rows: MKL runs few on one thread."""
     weights: float = math.inf
     """The least number of elements in the weight."""
     gradient_width: float = math.inf

@@ -17,8 +17,9 @@ _LEAST_ROWS = 256
 
 def prefers_onednn(rows: int, weights: int, dtype: torch.dtype) -> bool:
     return (
-        weights >= hardware.tuning.weights
-        and rows * weights >= hardware.tuning.products
+        rows > 0
+        and weights >= hardware.tuning.weights
+        and max(rows, 32) * weights >= hardware.tuning.products
         and dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)
     )
@@ -28,9 +29,10 @@ def onednn(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, plus: Tensor | None
 ) -> Tensor:
     """plus + gelu(x weight^T + bias), for a plain or a prepacked weight."""
-    return in_pieces(
-        lambda x, plus: _onednn_at_once(x, weight, bias, gelu, plus), x, plus, weight.shape[0]
-    )
+    width = weight.shape[0]
+    if x.numel() <= _LEAST_ROWS * x.shape[-1]:
+        return _onednn_at_once(x, weight, bias, gelu, plus)
+    return in_pieces(lambda x, plus: _onednn_at_once(x, weight, bias, gelu, plus), x, plus, width)
 
 
 def in_pieces(
@@ -94,7 +96,8 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     grad, x = grad.flatten(0, -2), x.flatten(0, -2)
     outputs, inputs = grad.shape[1], x.shape[1]
     wide = max(outputs, inputs) >= hardware.tuning.gradient_width
-    if wide and prefers_onednn(len(x), outputs * inputs, x.dtype):
+    few = len(x) <= 64 and outputs < inputs  # MKL takes twice as long over this shape
+    if (wide or few) and prefers_onednn(len(x), outputs * inputs, x.dtype):
         # oneDNN wants its first operand contiguous: transpose the narrower of the two.
         if outputs <= inputs:
             return onednn(grad.T, x.contiguous().T, None, False, None)

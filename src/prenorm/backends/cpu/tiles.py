@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from prenorm.window import Window
@@ -82,9 +83,7 @@ class Span(NamedTuple):
 
     def position_table(self) -> Tensor:
         """(1 or n, size)."""
-        if isinstance(self.positions, Tensor):
-            return self.positions
-        return torch.arange(self.positions.start, self.positions.stop, device="cpu")[None]
+        return _numbers(self.positions).view(-1, self.size)
 
 
 class Tile(NamedTuple):
@@ -95,21 +94,35 @@ class Tile(NamedTuple):
     shares_keys: bool = False
     """Whether other tiles use the same keys, so that their gradients add up."""
 
-    def place(self) -> tuple[slice | Tensor, ...]:
-        """The index of this tile in (B, H, T, T) maps."""
+    def write_maps(self, maps: Tensor, values: Tensor) -> None:
+        """Put (n, heads, R, C) in its place in (B, H, T, T)."""
+        values = values[..., : maps.shape[3]].to(maps.dtype)
+        if box := self.box():
+            maps[box] = values
+        else:
+            maps.view(-1).scatter_(0, self._offsets(maps).flatten(), values.flatten())
+
+    def read_maps(self, maps: Tensor) -> Tensor:
+        values = maps[box] if (box := self.box()) else maps.take(self._offsets(maps))
+        beyond = self.keys.size - values.shape[3]
+        return F.pad(values, (0, beyond)) if beyond else values
+
+    def box(self) -> tuple[slice | Tensor, ...] | None:
+        """The tile's index in the maps, unless its positions have holes."""
         rows, columns = self.queries.positions, self.keys.positions
         if isinstance(rows, slice) and isinstance(columns, slice):
             return self.sequences, self.heads, rows, columns
-        sequences, heads = (
-            torch.arange(part.start, part.stop, device="cpu") if isinstance(part, slice) else part
-            for part in (self.sequences, self.heads)
-        )
-        return (
-            sequences[:, None, None, None],
-            heads[:, None, None],
-            self.queries.position_table()[:, None, :, None],
-            self.keys.position_table()[:, None, None, :],
-        )
+        return None
+
+    def _offsets(self, maps: Tensor) -> Tensor:
+        _, heads, length, _ = maps.shape
+        planes = _numbers(self.sequences)[:, None] * heads + _numbers(self.heads)
+        rows = planes[:, :, None] * length + self.queries.position_table()[:, None, :]
+        return rows[..., None] * length + self.keys.position_table()[:, None, None, :length]
+
+
+def _numbers(part: slice | Tensor) -> Tensor:
+    return torch.arange(part.start, part.stop, device="cpu") if isinstance(part, slice) else part
 
 
 @functools.lru_cache(maxsize=4)  # keyed on the mask's content: every layer asks, and the backward
@@ -209,8 +222,14 @@ class _Planner:
 
     def group(self, sequences: Integers, longest: int) -> Tile:
         problem, real = self.problem, self.real[sequences]
-        size = min(-(-longest // _LANES) * _LANES, problem.length)
-        keys = self.group_span(sequences, real, size, problem.packed_keys)
+        # Keys come in whole vectors, even if that takes positions past the end of a short input.
+        wide = (
+            real
+            if problem.length >= _LANES
+            else np.pad(real, ((0, 0), (0, _LANES - problem.length)))
+        )
+        size = min(-(-longest // _LANES) * _LANES, wide.shape[1])
+        keys = self.group_span(sequences, wide, size, problem.packed_keys)
         if not problem.skip_padding:
             queries = self.group_span(sequences, np.ones_like(real), problem.length, False)
         elif size == longest and problem.packed_queries == problem.packed_keys:
@@ -229,16 +248,15 @@ class _Planner:
         if used[-1] - used[0] < size:  # padding on one side: a single run of positions holds them
             start = min(int(used[0]), length - size)
             where = slice(start, start + size)
-            positions, is_real = self.everywhere[where], real[:, where]
+            positions, is_real = np.arange(start, start + size), real[:, where]
         else:
             positions = np.argsort(~real, axis=1, kind="stable")[:, :size]
             where, is_real = torch.from_numpy(positions), np.take_along_axis(real, positions, 1)
         if packed:
             rows = self.starts[sequences, None] + np.maximum(is_real.cumsum(1) - 1, 0)
         else:
-            rows = sequences[:, None] * length + np.where(
-                is_real, positions, real.argmax(1)[:, None]
-            )
+            rows = np.where(is_real, positions, real.argmax(1)[:, None])
+            rows += sequences[:, None] * self.problem.length
         span = Span(count, size, where, torch.from_numpy(rows.ravel()))
         if is_real.all():
             return span

@@ -31,7 +31,7 @@ def _poisoned_buffers(monkeypatch):
 @pytest.fixture
 def tuned(monkeypatch):
     """Make the tests' small inputs take the operators that large inputs take."""
-    for name in ("PACK_FROM", "TILE_FROM", "FINISH_FROM", "LINEAR_FROM"):
+    for name in ("PACK_FROM", "TILE_FROM", "FINISH_FROM", "LINEAR_FROM", "TRAIN_FROM"):
         monkeypatch.setattr(cpu, name, 0)
     monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
     monkeypatch.setattr(frozen, "_WORTH_A_CALL", 0)

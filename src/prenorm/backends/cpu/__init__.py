@@ -13,9 +13,10 @@ from prenorm.window import Window
 
 # Where each operator starts to repay its overhead, measured on two cores of a Zen 4.
 PACK_FROM = 1 << 20  # padded tokens x D x D
-TILE_FROM = 1 << 16  # scores in the padded batch
-FINISH_FROM = 1 << 14  # elements under dropout
+TILE_FROM = 1 << 16  # scores in the padded batch; 16 times more where the flash kernel does
+FINISH_FROM = 1 << 16  # elements under dropout
 LINEAR_FROM = 1 << 19  # elements in the result, unless oneDNN is the faster
+TRAIN_FROM = 1 << 24  # multiply-adds in a linear layer whose backward is to run in Python
 
 
 class Cpu(Backend):
@@ -44,7 +45,7 @@ class Cpu(Backend):
         onednn = matmul.prefers_onednn(rows, 4 * x.shape[2] ** 2, compute_dtype(x))
         return super().describe(x, layout, heads) | {
             "matmul": "oneDNN" if onednn else "stock",
-            **({"attention": "tiles of real tokens"} if _tiled(layout, heads) else {}),
+            **({"attention": "tiles of real tokens"} if _tiled(layout, heads, False) else {}),
         }
 
     def dense(
@@ -81,7 +82,8 @@ class Cpu(Backend):
         p: float,
         need_maps: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        if not _tiled(layout, q.shape[-2]):
+        training = needs_grad(q, k, v)
+        if not _tiled(layout, q.shape[-2], flash=not (need_maps or p or window or training)):
             return super().attention(q, k, v, layout, window, p, need_maps)
         before, after = (window.before, window.after) if window else (None, None)
         seed = dropout.draw_seed(p)
@@ -91,9 +93,9 @@ class Cpu(Backend):
         return out, maps if need_maps else None
 
 
-def _tiled(layout: Layout, heads: int) -> bool:
+def _tiled(layout: Layout, heads: int, flash: bool) -> bool:
     scores = layout.batch * heads * layout.length**2
-    return layout.index is not None or not is_below(scores, TILE_FROM)
+    return layout.index is not None or not is_below(scores, TILE_FROM * (16 if flash else 1))
 
 
 def _own_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -102,6 +104,8 @@ def _own_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if is_below(rows * outputs, LINEAR_FROM) and not matmul.prefers_onednn(
         rows, weight.numel(), dtype
     ):
+        return False
+    if is_below(max(rows, 32) * weight.numel(), TRAIN_FROM) and needs_grad(x, weight):
         return False
     return compute_dtype(x) == dtype == weight.dtype and (bias is None or bias.dtype == dtype)
 

@@ -1,5 +1,9 @@
-"""Attention, tile by tile. The backward recomputes each tile, so memory is linear in the tokens."""
+"""Attention, tile by tile. The backward recomputes each tile, so memory is linear in the tokens.
 
+Keeping the probabilities instead gains under 4% on a Zen 4, and loses on long sequences.
+"""
+
+import math
 from typing import Any
 
 import torch
@@ -86,14 +90,11 @@ class _Call:
 
     def probabilities(self, tile: Tile, q: Tensor, k: Tensor, maps: Tensor | None = None) -> Tensor:
         """(n * heads, R, C), also written to their place in `maps`."""
-        scores = q.new_empty(q.shape[0], q.shape[1], k.shape[1])
-        if maps is not None and maps.dtype == q.dtype and isinstance(tile.sequences, slice):
-            box = tile.box()
-            if (
-                box and not self.window and (place := maps[box]).is_contiguous()
-            ):  # whole rows: work in the maps
-                scores, maps = place.view(scores.shape), None
-        scores.baddbmm_(q, k.mT, beta=0, alpha=self.scale)
+        place = None if maps is None or self.window else tile.view_of(maps)
+        if place is not None and place.dtype == q.dtype:  # whole rows: work in the maps themselves
+            scores, maps = _product(q, k.mT, self.scale, place.flatten(0, 1)), None
+        else:
+            scores = _product(q, k.mT, self.scale)
         by_head = scores.view(tile.keys.sequences, -1, *scores.shape[1:])
         hidden, blind = self.masks(tile)
         if hidden is not None:
@@ -108,6 +109,12 @@ class _Call:
                     by_head.masked_fill_(mask, 0)
             tile.write_maps(maps, by_head)
         return scores
+
+
+def _product(a: Tensor, b: Tensor, factor: float, out: Tensor | None = None) -> Tensor:
+    """factor * a @ b, at the cost of the product alone."""
+    out = a.new_empty(a.shape[0], a.shape[1], b.shape[2]) if out is None else out
+    return out.baddbmm_(a, b, beta=0, alpha=factor)
 
 
 def _bmm_beats_flash(q: Tensor, mask: Tensor | None) -> bool:
@@ -151,24 +158,22 @@ def tiled_attention_backward(
     grads = [memory.zeros(x.shape, precise) for x in (q, k, v)]
     grad_q, grad_k, grad_v = map(_rows, grads)
     grad_out = _rows(torch.zeros_like(q) if grad_out is None else grad_out.contiguous())
+    survivors = survivor_scale(p)
     for tile in call.tiles:
         _, heads, queries, keys, shared = tile
         tile_q, tile_k = call.read(queries, call.q, tile), call.read(keys, call.k, tile)
-        probs = kept = call.probabilities(tile, tile_q, tile_k)
         grad = call.read(queries, grad_out, tile)
-        if coins:
-            grad = grad * survivor_scale(p)
-        grad_probs = torch.bmm(grad, call.read(keys, call.v, tile).mT)
-        if coins:
-            keep = coins.toss(probs.shape).to(call.dtype)
-            grad_probs.mul_(keep)
-            kept = keep.mul_(probs)
-        keys.write(grad_v, heads, torch.bmm(kept.mT, grad), shared)
+        grad_probs = _product(grad, call.read(keys, call.v, tile).mT, survivors)
+        probs = call.probabilities(tile, tile_q, tile_k)
+        kept = coins.drop(probs) if coins else probs
+        if coins:  # no gradient reaches what was dropped
+            torch.ops.aten.threshold_backward(grad_probs, kept, 0, grad_input=grad_probs)
+        keys.write(grad_v, heads, _product(kept.mT, grad, survivors), shared)
         if grad_maps is not None:
             grad_probs.add_(_without_padding(tile.read_maps(grad_maps), call.masks(tile)))
         grad_scores = torch.ops.aten._softmax_backward_data(grad_probs, probs, -1, call.dtype)
-        queries.write(grad_q, heads, torch.bmm(grad_scores, tile_k).mul_(call.scale))
-        keys.write(grad_k, heads, torch.bmm(grad_scores.mT, tile_q).mul_(call.scale), shared)
+        queries.write(grad_q, heads, _product(grad_scores, tile_k, call.scale))
+        keys.write(grad_k, heads, _product(grad_scores.mT, tile_q, call.scale), shared)
     return grads[0].to(q.dtype), grads[1].to(k.dtype), grads[2].to(v.dtype)
 
 
@@ -188,18 +193,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(
     ctx: Any, grad_out: Tensor | None, grad_maps: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    arguments: Any = (
-        *ctx.saved_tensors,
-        *ctx.settings,
-        grad_out,
-        grad_maps if ctx.need_maps else None,
-    )
+    grad_maps = grad_maps if ctx.need_maps else None
+    arguments: Any = *ctx.saved_tensors, *ctx.settings, grad_out, grad_maps
     return *tiled_attention_backward(*arguments), *[None] * 7
 
 
-def _fake(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any
-) -> tuple[Tensor, Tensor]:
+def _fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     return q.new_empty(q.shape), q.new_empty(_maps_shape(q, mask, need_maps=rest[-1]))
 
 
@@ -221,23 +220,22 @@ def tiled_attention(
     call = _Call(q, k, v, mask, skip_padding, before, after, flash)
     coins = None if seed is None else Coins(seed, p)
     complete = mask is None and call.window is None  # the tiles then leave nothing unwritten
-    allocate = memory.empty if complete else memory.zeros
-    maps = allocate(_maps_shape(q, mask, need_maps), q.dtype)
+    allocate, shape = memory.empty if complete else memory.zeros, _maps_shape(q, mask, need_maps)
+    sparse = need_maps and skip_padding and 2 * sum(t.scores for t in call.tiles) < math.prod(shape)
+    maps = (memory.sparse_zeros if sparse else allocate)(shape, q.dtype)
     if flash and mask is None and len(call.tiles) == 1:
         return call.flash(call.tiles[0]).transpose(1, 2).to(q.dtype).contiguous(), maps
+
     out = allocate(q.shape, q.dtype)
     out_rows = _rows(out)
     for tile in call.tiles:
+        _, heads, queries, keys, _ = tile
         if flash:
-            values = call.flash(tile)
-        else:
-            tile_q, tile_k = (
-                call.read(tile.queries, call.q, tile),
-                call.read(tile.keys, call.k, tile),
-            )
-            probs = call.probabilities(tile, tile_q, tile_k, maps if need_maps else None)
-            if coins:
-                probs = coins.toss(probs.shape).to(call.dtype).mul_(probs)
-            values = torch.bmm(probs, call.read(tile.keys, call.v, tile))
-        tile.queries.write(out_rows, tile.heads, values)
-    return out.mul_(survivor_scale(p)) if coins else out, maps
+            queries.write(out_rows, heads, call.flash(tile))
+            continue
+        tile_q, tile_k = call.read(queries, call.q, tile), call.read(keys, call.k, tile)
+        probs = call.probabilities(tile, tile_q, tile_k, maps if need_maps else None)
+        kept = coins.drop(probs) if coins else probs
+        values = _product(kept, call.read(keys, call.v, tile), survivor_scale(p))
+        queries.write(out_rows, heads, values)
+    return out, maps

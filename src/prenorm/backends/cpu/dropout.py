@@ -33,6 +33,10 @@ class Coins:
         draws = self._bits.random_raw(-(-count // 4)).view(np.uint16)[:count]
         return torch.from_numpy((draws >= self._threshold).view(np.uint8).reshape(shape))
 
+    def drop(self, x: Tensor) -> Tensor:
+        """A copy of x with zeros where it is dropped, and not scaled."""
+        return self.toss(x.shape).to(x.dtype).mul_(x)
+
 
 def survivor_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0

@@ -5,6 +5,7 @@ the matmul that fills it at D = 256. NumPy asks Linux for huge pages, which cost
 """
 
 import math
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,7 +24,15 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Large ones come zeroed from the system, so a part that is never written costs nothing."""
     if math.prod(shape) * dtype.itemsize < HUGE:
         return torch.zeros(shape, dtype=dtype, device="cpu")
     return torch.from_numpy(np.zeros(shape, _SAME_SIZE[dtype.itemsize])).view(dtype)
+
+
+def sparse_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros of which most stay unwritten. On small pages, those are never given any memory."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 8 * HUGE:  # the allocator reuses these, with no page faults at all
+        return zeros(shape, dtype)
+    pages = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), _SAME_SIZE[dtype.itemsize])
+    return torch.from_numpy(pages.reshape(shape)).view(dtype)

@@ -94,20 +94,30 @@ class Tile(NamedTuple):
     shares_keys: bool = False
     """Whether other tiles use the same keys, so that their gradients add up."""
 
+    @property
+    def scores(self) -> int:
+        heads = self.heads.stop - self.heads.start
+        return self.keys.sequences * heads * self.queries.size * self.keys.size
+
     def write_maps(self, maps: Tensor, values: Tensor) -> None:
         """Put (n, heads, R, C) in its place in (B, H, T, T)."""
         values = values[..., : maps.shape[3]].to(maps.dtype)
-        if box := self.box():
+        if box := self._box():
             maps[box] = values
         else:
             maps.view(-1).scatter_(0, self._offsets(maps).flatten(), values.flatten())
 
     def read_maps(self, maps: Tensor) -> Tensor:
-        values = maps[box] if (box := self.box()) else maps.take(self._offsets(maps))
+        values = maps[box] if (box := self._box()) else maps.take(self._offsets(maps))
         beyond = self.keys.size - values.shape[3]
         return F.pad(values, (0, beyond)) if beyond else values
 
-    def box(self) -> tuple[slice | Tensor, ...] | None:
+    def view_of(self, maps: Tensor) -> Tensor | None:
+        """The tile's part of the maps, if that is one piece of memory."""
+        box = self._box() if isinstance(self.sequences, slice) else None
+        return maps[box] if box and maps[box].is_contiguous() else None
+
+    def _box(self) -> tuple[slice | Tensor, ...] | None:
         """The tile's index in the maps, unless its positions have holes."""
         rows, columns = self.queries.positions, self.keys.positions
         if isinstance(rows, slice) and isinstance(columns, slice):

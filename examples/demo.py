@@ -79,14 +79,10 @@ def main() -> None:
 
     with torch.no_grad():
         logits, maps = model(vocabulary.encode([SENTENCE], MAX_WORDS), need_weights=True)
-    words, title = (
-        words_of(SENTENCE),
-        f"Attention rollout; classified as {PACKAGES[logits.argmax()]}",
-    )
+    words, label = words_of(SENTENCE), PACKAGES[logits.argmax()]
+    figure = prenorm.plot.heatmap(maps[-1][0].mean(0), words, title=f"Last layer; class: {label}")
     OUT.mkdir(exist_ok=True)
-    prenorm.plot.heatmap(prenorm.rollout(maps)[0], words, title=title).savefig(
-        OUT / "attention.png"
-    )
+    figure.savefig(OUT / "attention.png")
     prenorm.plot.html(maps, words).save(OUT / "attention.html")
     print(f"attention          {OUT / 'attention.png'}, and each head in {OUT / 'attention.html'}")
 

@@ -99,6 +99,13 @@ def test_modernberts_states_match(side):
     assert_close(module(**inputs)[0], encode(model, inputs)[0])
 
 
+@pytest.mark.parametrize("name", ROUNDING)
+def test_in_float64_the_sensitive_checkpoints_match_in_full(name):
+    # One text without padding, on which transformers' ModernBERT gives NaN in float64.
+    inputs = {key: value[:1] for key, value in inputs_for(name).items()}
+    assert_matches(*(model.double() for model in both(name)), inputs)
+
+
 def test_vits_states_and_maps_match_and_so_do_the_formulas_gradients():
     (module, model), inputs = both(VIT), inputs_for(VIT)
     with torch.no_grad():
@@ -161,3 +168,19 @@ def test_whisper_skips_silence_only_when_asked():
     assert exact[0].any(-1).sum() == 1500
     assert short[0].any(-1).sum() == 250
     assert not torch.allclose(short[:, :250], exact[:, :250], atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:this hardware has no")
+@pytest.mark.parametrize("name", [MINILM, MODERNBERT, VIT])
+def test_frozen_embeddings_stay_close_in_low_precision(name):
+    module, inputs = both(name)[0], inputs_for(name)
+    mask = inputs["attention_mask"] == 0 if "attention_mask" in inputs else None
+
+    @torch.no_grad()
+    def embed(model):
+        return prenorm.pool(model(**inputs)[0], mask, "first" if mask is None else "mean")
+
+    exact = embed(module)
+    for precision, least in ((None, 0.99999), ("bf16", 0.999), ("int8", 0.99)):
+        cosines = torch.cosine_similarity(embed(prenorm.freeze(module, precision)), exact)
+        assert cosines.mean() >= least, precision

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from prenorm.backends.cpu import hardware, matmul
+from prenorm.backends.cpu import hardware, matmul, memory
 
 _WORTH_A_CALL = 1 << 20  # multiply-adds; measured on two cores of a Zen 4
 
@@ -83,11 +83,16 @@ class Int8Linear(FrozenLinear):
         super().__init__(linear, torch.float32)
         self.description = "int8 on oneDNN"
         # Without VNNI, pairs of products are summed in 16 bits, and 8-bit weights would overflow.
-        self.scales = _scales(self.matrix, 127 if hardware.has_fast_int8() else 63).flatten()
-        integers = (self.matrix / self.scales[:, None]).round().to(torch.int8)
+        steps = self.matrix.abs().amax(1).clamp(min=1e-30) / (
+            127 if hardware.has_fast_int8() else 63
+        )
+        integers = (self.matrix / steps[:, None]).round().to(torch.int8)
+        self.scales = steps / 127  # with the constant part of the activations' scale
         self.packed = torch.ops.onednn.qlinear_prepack(integers, None)
         self.zero_points = torch.zeros(self.out_features, dtype=torch.long, device="cpu")
-        self.centre = self.scales.new_tensor(128.5)  # the half makes the cast round to nearest
+        # Adding 2^23 rounds a float32 to an integer, which then stands in its lowest bits. This is
+        # several times faster than a cast. 128 is the zero point.
+        self.shift = steps.new_tensor(2.0**23 + 128)
         del self.matrix
 
     @staticmethod
@@ -95,27 +100,26 @@ class Int8Linear(FrozenLinear):
         return hardware.has_onednn("onednn.qlinear_prepack", "onednn.qlinear_pointwise")
 
     def multiply(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
-        def layer(x: Tensor, plus: Tensor | None) -> Tensor:
-            scales = _scales(x, 127)
-            shifted = torch.addcmul(self.centre, x, scales.reciprocal())
-            integers = shifted.to(torch.int32).to(torch.uint8)  # twice as fast as in one step
-            weight = self.packed, self.scales, self.zero_points
-            out: Tensor = torch.ops.onednn.qlinear_pointwise.default(
-                integers, 1.0, 128, *weight, None, 1.0, 0, torch.float32, "none", [], ""
-            )
-            if self.offset is None:
-                out.mul_(scales)
-            else:
-                torch.addcmul(self.offset, out, scales, out=out)
-            if gelu:
-                torch.ops.aten.gelu_(out)
-            return out if plus is None else out.add_(plus)
-
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self.out_features)
-        return matmul.in_pieces(layer, x, plus, self.out_features)
+        return matmul.in_pieces(
+            lambda x, plus: self._at_once(x, gelu, plus), x, plus, self.out_features
+        )
 
-
-def _scales(x: Tensor, largest: int) -> Tensor:
-    """For each row, the step that takes its largest magnitude to `largest`."""
-    return torch.maximum(x.amax(-1, True), x.amin(-1, True).neg_()).clamp_(min=1e-30).div_(largest)
+    def _at_once(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
+        scratch = torch.abs(x, out=memory.empty(x.shape, x.dtype))
+        largest = scratch.amax(-1, keepdim=True)
+        # A row of zeros gives arbitrary integers, and its scale of 0 makes them zeros again.
+        torch.addcdiv(self.shift, x, largest, value=127, out=scratch)
+        integers = scratch.view(torch.int32).to(torch.uint8)
+        weight = self.packed, self.scales, self.zero_points
+        out: Tensor = torch.ops.onednn.qlinear_pointwise.default(
+            integers, 1.0, 128, *weight, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        if self.offset is None:
+            out.mul_(largest)
+        else:
+            torch.addcmul(self.offset, out, largest, out=out)
+        if gelu:
+            torch.ops.aten.gelu_.default(out)
+        return out if plus is None else out.add_(plus)

@@ -39,7 +39,7 @@ def in_pieces(
     layer: Callable[[Tensor, Tensor | None], Tensor], x: Tensor, plus: Tensor | None, width: int
 ) -> Tensor:
     """`layer(x, plus)`, for a token-wise layer with `width` outputs that allocates its result."""
-    piece = max(_LEAST_ROWS, _PIECE // (width * x.element_size()))
+    piece = max(_LEAST_ROWS, _PIECE // (max(width, x.shape[-1]) * x.element_size()))
     if x.numel() <= 3 * piece * x.shape[-1]:
         return layer(x, plus)
     out = memory.empty((*x.shape[:-1], width), x.dtype)

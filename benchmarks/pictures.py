@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 import torch
 from playwright.sync_api import sync_playwright
 
+from benchmarks.timing import report, table
 from prenorm import plot
 
 REPEATS = 3
@@ -70,14 +71,20 @@ def measure_page(folder: Path) -> Iterator[Result]:
 def main() -> None:
     torch.manual_seed(0)
     plt.switch_backend("agg")
-    print("| case | measured | target | met |\n|---|---|---|---|")
+    lines = []
     with tempfile.TemporaryDirectory() as folder:
         for measure in (measure_heatmap, measure_page):
             for what, value, target, unit in measure(Path(folder)):
-                verdict = "|"
-                if target is not None:
-                    verdict = f"under {target} {unit} | {'yes' if value < target else 'no'}"
-                print(f"| {what} | {value:.2f} {unit} | {verdict} |")
+                missed = ", missed" if target and value >= target else ""
+                lines.append(
+                    [
+                        what,
+                        f"{value:.2f} {unit}",
+                        f"under {target} {unit}{missed}" if target else "",
+                    ]
+                )
+    results = table(["what", "measured", "target"], lines)
+    report("pictures", "Pictures", f"Medians of {REPEATS} runs.\n\n{results}")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -61,3 +63,10 @@ def route(request, monkeypatch):
     if request.param == "stock":  # what a device without a back end of its own runs
         monkeypatch.setattr("prenorm.route.CPU", stock.Backend())
     return request.param
+
+
+# `make test PYTHON=...` may run where the extras are not installed.
+_NEEDS = {"transformers": ["test_pretrained*.py", "test_models.py"], "matplotlib": ["test_plot.py"]}
+collect_ignore_glob = [
+    name for needed, names in _NEEDS.items() if not find_spec(needed) for name in names
+]

@@ -1,5 +1,7 @@
 """Dropout has the right rate and scale, is independent, and can be replayed."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -79,9 +81,9 @@ def test_checkpointing_replays_the_draws_and_the_route(plain_forward, hooked, ro
     def gradients(checkpointed):
         encoder.checkpoint = checkpointed
         torch.manual_seed(1)
-        with prenorm.route.using_reference(plain_forward):
+        with prenorm.reference() if plain_forward else nullcontext():
             out, maps = encoder(x, mask, need_weights=True)
-        with prenorm.route.using_reference(not plain_forward):
+        with nullcontext() if plain_forward else prenorm.reference():
             return torch.autograd.grad(
                 out.sin().sum() + maps[0].square().sum(), [*encoder.parameters()]
             )
@@ -114,3 +116,15 @@ def test_checkpointing_keeps_less():
         return sum(sizes)
 
     assert saved(True) < saved(False) / 4
+
+
+def test_checkpointing_survives_a_hook_that_is_removed_before_the_backward(route):
+    encoder = shaken(Encoder(2, 16, 2, 32, checkpoint=True))
+    x, mask = torch.randn(3, 7, 16), mask_of([7, 3, 0], 7)
+
+    def gradients(out):
+        return torch.autograd.grad(out.sin().sum(), [*encoder.parameters()])
+
+    with encoder.blocks[0].ffn[0].register_forward_hook(lambda *_: None):
+        hooked, _ = encoder(x, mask)
+    assert_all_close(gradients(hooked), gradients(encoder(x, mask)[0]))

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from prenorm import Encoder, Select, TransformerBlock, explain, freeze, graphs
 from prenorm.backends.cpu import hardware
@@ -167,7 +168,7 @@ def test_under_autocast_and_inside_a_compiled_function(precision):
     frozen = freeze(encoder, precision)
     expected, _ = frozen(x, mask)
     with torch.autocast("cpu"):
-        assert error(frozen(x, mask)[0], expected) < 1e-2
+        assert torch.equal(frozen(x, mask)[0], expected)
     assert torch.equal(
         torch.compile(lambda x: frozen(x, mask)[0] * 2, backend="eager")(x), expected * 2
     )
@@ -209,3 +210,19 @@ def test_graphs_over_buckets(build, device, monkeypatch):
         outputs = [graphed(*call)[0] for call in calls]
         assert_all_close(outputs, [encoder(*call)[0] for call in calls])
     assert [key[:3] for key in graphed.graphs] == [(3, 20, 60), (10, 40, 320), (1, 1, 1)]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_a_module_of_another_dtype_keeps_it(dtype, precision, route):
+    encoder, x, mask = small_case()
+    expected, _ = encoder(x, mask)
+    out, _ = freeze(encoder.to(dtype), precision)(x.to(dtype), mask)
+    assert out.dtype == dtype
+    assert error(out, expected) < 2e-2
+
+
+def test_a_pruned_module():
+    encoder, x, mask = small_case()
+    prune.l1_unstructured(encoder.blocks[0].ffn[0], "weight", amount=0.5)
+    assert_all_close([freeze(encoder)(x, mask)[0]], [encoder(x, mask)[0]])

@@ -11,6 +11,7 @@ import torch
 import transformers
 from huggingface_hub.errors import HfHubHTTPError
 from PIL import Image
+from torch.overrides import TorchFunctionMode
 
 import prenorm
 from prenorm.pretrained import load, save
@@ -41,7 +42,7 @@ PROTEINS = ["MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ" * 3, "MALWMRLL<mask>LLALLALWGPD"
 # Where float32 itself is not good to 1e-4, so that a match depends on the order of the sums.
 ROUNDING = {
     VIT: "transformers' own gradients are 0.9e-4 from float64's",
-    MODERNBERT: "on this repetitive text, transformers' own gradients are 6e-4 from float64's",
+    MODERNBERT: "transformers' own gradients are 6e-4 from float64's",
 }
 
 
@@ -99,11 +100,22 @@ def test_modernberts_states_match(side):
     assert_close(module(**inputs)[0], encode(model, inputs)[0])
 
 
+class NoFloat32(TorchFunctionMode):
+    """`transformers` takes softmax and rotary positions in float32 even in a float64 model."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
+
+
 @pytest.mark.parametrize("name", ROUNDING)
 def test_in_float64_the_sensitive_checkpoints_match_in_full(name):
-    # One text without padding, on which transformers' ModernBERT gives NaN in float64.
-    inputs = {key: value[:1] for key, value in inputs_for(name).items()}
-    assert_matches(*(model.double() for model in both(name)), inputs)
+    module, model = (each.double() for each in both(name))
+    with NoFloat32():
+        assert_matches(module, model, inputs_for(name))
 
 
 def test_vits_states_and_maps_match_and_so_do_the_formulas_gradients():

@@ -191,3 +191,44 @@ def test_explain_says_what_is_slower_and_why():
     assert "blocks.1.ffn.0 has a hook" in str(found)
     with pytest.raises(TypeError, match="Linear"):
         explain(nn.Linear(2, 2), x)
+
+
+def test_an_activation_may_work_in_place(route):
+    block = shaken(TransformerBlock(16, 2, 32))
+    block.ffn[1] = nn.ReLU(inplace=True)
+    assert_matches_reference(block, torch.randn(1, 7, 16))
+
+
+def test_a_vectorized_jacobian(route):
+    block, x = shaken(TransformerBlock(8, 2, 8)), torch.randn(1, 5, 8)
+    fast, slow = (
+        torch.autograd.functional.jacobian(lambda x: block(x)[0][0, 0], x, vectorize=vectorize)
+        for vectorize in (True, False)
+    )
+    assert_all_close([fast], [slow])
+
+
+def test_torchs_attention_may_stand_in_for_ours(route):
+    class Theirs(nn.MultiheadAttention):
+        def forward(self, x, key_padding_mask):
+            return super().forward(x, x, x, key_padding_mask.clone())
+
+    block, x = TransformerBlock(8, 2, 8, skip_padding=True), torch.randn(3, 6, 8)
+    block.attn = Theirs(8, 2, batch_first=True)
+    for mask in (mask_of([6, 2, 3], 6), mask_of([6, 6, 6], 6)):
+        torch.testing.assert_close(block(x, mask)[1].sum(-1), (~mask).float()[:, None])
+
+
+@pytest.mark.parametrize("asked", [True, Select(rows=[-1, 0])])
+def test_an_encoder_skips_the_padding_of_a_subclass_that_knows_nothing_of_it(asked):
+    class Plain(TransformerBlock):
+        def forward(self, x, padding_mask=None, *, need_weights=True):
+            return super().forward(x, padding_mask, need_weights=need_weights)
+
+    block, x, mask = shaken(TransformerBlock(8, 2, 8)), torch.randn(2, 6, 8), mask_of([6, 2], 6)
+    expected = results(Encoder.from_blocks([block]), x, mask, need_weights=asked)
+    block.__class__ = Plain
+    assert_all_close(results(Encoder.from_blocks([block]), x, mask, need_weights=asked), expected)
+    block.skip_padding = True
+    with pytest.raises(ValueError, match="build the block with skip_padding=False"):
+        Encoder.from_blocks([block], skip_padding=False)(x, mask)

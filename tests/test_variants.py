@@ -157,3 +157,7 @@ def test_a_block_from_parts(route, device):
 def test_bad_parts_fail_at_construction(build):
     with pytest.raises(ValueError, match=r"\d"):
         build()
+
+
+def test_a_huge_window_is_an_open_one():
+    assert Window(2, 2**63 - 1) == Window(2, None)

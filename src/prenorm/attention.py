@@ -10,7 +10,7 @@ from prenorm.checks import check_head_mask, check_input, check_maps_fit, check_r
 from prenorm.ops import run
 from prenorm.parts import Device, Rotary
 from prenorm.route import Layer, Route, choose, may_bypass, stock
-from prenorm.selection import Select, resolve, take
+from prenorm.selection import Select, resolve
 from prenorm.window import Window
 
 
@@ -125,17 +125,21 @@ def attend(
         return attn.compute(x, route, need_weights, head_mask)
     layout = route.layout
     options: dict[str, object] = {} if head_mask is None else {"head_mask": head_mask}
-    accepted = inspect.signature(attn.forward).parameters
-    if "skip_padding" in accepted:  # our own forward, under a hook or in a subclass
+    if "skip_padding" in inspect.signature(attn.forward).parameters:  # ours, hooked or subclassed
         options |= {"need_weights": need_weights, "skip_padding": layout.skip_padding}
         out, weights = attn(x, key_padding_mask=layout.mask, **options)
         return out, weights
-    if "need_weights" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+    if accepts(attn, "need_weights"):
         options["need_weights"] = bool(need_weights)
     out, weights = attn(x, key_padding_mask=layout.mask, **options)
-    if weights is None or (cut := resolve(need_weights, weights.shape[1], layout.length)) is None:
+    if weights is None or not need_weights:
         return out, None
-    weights = cut.of(weights)
-    if layout.skip_padding and layout.mask is not None:
-        weights = weights.masked_fill(take(layout.mask, 1, cut.rows)[:, None, :, None], 0)
-    return out, weights
+    if weights.dim() == 3:  # averaged over the heads, as nn.MultiheadAttention returns them
+        weights = weights.unsqueeze(1)
+    cut = resolve(need_weights, weights.shape[1], layout.length)
+    return out, None if cut is None else layout.blank_rows(cut.of(weights), cut.rows)
+
+
+def accepts(module: nn.Module, keyword: str) -> bool:
+    parameters = inspect.signature(module.forward).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -1,21 +1,20 @@
 """A stack of blocks that packs its tokens once."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Self
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from prenorm.attention import accepts
 from prenorm.block import Block, TransformerBlock
 from prenorm.checks import check_head_mask, check_input, check_maps_fit, check_sizes
 from prenorm.ops import run
 from prenorm.parts import Device
-from prenorm.route import REFERENCE, Layer, Route, choose, under_transform, using_reference
+from prenorm.route import Layer, Route, choose, repeatable, under_transform
 from prenorm.selection import Select, per_layer
-
-Result = tuple[Tensor, Tensor | None]
 
 
 class Encoder(Layer):
@@ -110,9 +109,9 @@ class Encoder(Layer):
         blocks = self.blocks
         asked = per_layer(need_weights, len(blocks))
         if need_weights or head_mask is not None:
-            heads = [getattr(block, "num_heads", 0) for block in blocks]
+            heads = [0 if inner is None else inner.num_heads for inner in map(_block_in, blocks)]
             check_maps_fit(x, zip(asked, heads, strict=True))
-            check_head_mask(head_mask, (len(blocks), max(heads) or _last_size(head_mask)))
+            check_head_mask(head_mask, (len(blocks), max(heads)))
         route = choose(self, x, padding_mask, self.skip_padding)
         x, maps = self.compute(route.layout.enter(x), route, asked, head_mask, padding_mask)
         return route.layout.leave(x), maps if need_weights else None
@@ -131,7 +130,10 @@ class Encoder(Layer):
             step = functools.partial(_run_block, block, route, padding_mask, asked[layer])
             factors = None if head_mask is None else head_mask[layer]
             if self.checkpoint and torch.is_grad_enabled() and not under_transform():
-                x, weights = _checkpoint(step, route, x, factors)
+                again = step if torch.compiler.is_compiling() else repeatable(step)
+                x, weights = torch.utils.checkpoint.checkpoint(
+                    again, x, factors, use_reentrant=False
+                )
             else:
                 x, weights = step(x, factors)
             maps.append(weights)
@@ -144,10 +146,6 @@ class Encoder(Layer):
         return f"skip_padding={self.skip_padding}, checkpoint={self.checkpoint}"
 
 
-def _last_size(head_mask: object) -> int:
-    return head_mask.shape[-1] if isinstance(head_mask, Tensor) and head_mask.dim() else 1
-
-
 def _run_block(
     block: nn.Module,
     route: Route,
@@ -155,28 +153,31 @@ def _run_block(
     need_weights: bool | Select,
     x: Tensor,
     head_mask: Tensor | None,
-) -> Result:
+) -> tuple[Tensor, Tensor | None]:
     if isinstance(block, Block) and not route.obstacle:
         return block.compute(x, route, need_weights, head_mask)
-    # Hooks, FSDP2's among them, expect a real call. The block then packs for itself.
+    # Hooks, such as those of FSDP2, expect a real call. The block then packs for itself.
     options: dict[str, object] = {} if head_mask is None else {"head_mask": head_mask}
-    skip_padding = route.layout.skip_padding
-    if any(isinstance(m, Block) and m.skip_padding != skip_padding for m in block.modules()):
-        options["skip_padding"] = skip_padding
+    layout, inner = route.layout, _block_in(block)
+    agrees = inner is not None and inner.skip_padding == layout.skip_padding
+    if inner is not None and not agrees:
+        if agrees := accepts(block, "skip_padding"):
+            options["skip_padding"] = layout.skip_padding
+        elif inner.skip_padding:
+            raise ValueError(
+                f"the encoder has skip_padding=False, but {type(block).__name__} skips its padding "
+                "and its forward takes no skip_padding=; build the block with skip_padding=False"
+            )
     x, weights = block(x, padding_mask, need_weights=need_weights, **options)
-    return x, weights
+    if agrees or weights is None:
+        return x, weights
+    rows = need_weights.rows if isinstance(need_weights, Select) else None
+    return x, layout.blank_rows(weights, rows)
 
 
-def _checkpoint(
-    step: Callable[[Tensor, Tensor | None], Result],
-    route: Route,
-    x: Tensor,
-    head_mask: Tensor | None,
-) -> Result:
-    def replay(x: Tensor, head_mask: Tensor | None) -> Result:
-        with using_reference(route.backend is REFERENCE):  # whatever holds during the backward
-            return step(x, head_mask)
-
-    function = step if torch.compiler.is_compiling() else replay
-    result: Result = torch.utils.checkpoint.checkpoint(function, x, head_mask, use_reentrant=False)
-    return result
+def _block_in(module: nn.Module) -> Block | None:
+    """The block itself, or the one that a wrapper holds."""
+    if isinstance(module, Block):
+        return module
+    found = [child for child in module.modules() if isinstance(child, Block)]
+    return found[0] if found else None

@@ -33,11 +33,12 @@ def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
         raise ValueError(f'precision is None, "bf16" or "int8"; got {precision!r}')
     if isinstance(module, Frozen):
         raise TypeError("this module is frozen already; freeze the original")
-    snapshot = copy.deepcopy(module).eval().requires_grad_(False)
+    snapshot = copy.deepcopy(module, _computed_weights(module)).eval().requires_grad_(False)
     layers = [child for child in snapshot.modules() if isinstance(child, route.Layer)]
     if not layers:
         raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
-    device = next(layers[0].parameters()).device
+    like = next(layers[0].parameters()).new_empty(0)
+    device = like.device
     _check_hardware(precision, device)
     done: dict[nn.Module, nn.Module] = {}  # a layer that is shared stays shared
     for layer in layers:
@@ -47,7 +48,13 @@ def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
         part.register_state_dict_pre_hook(_refusal("save"))
         if route.CUDA_KERNELS and device.type == "cuda" and type(part) is Encoder:
             GraphedEncoder.install(part, Recorder())
-    return Frozen(snapshot.eval())
+    return Frozen(snapshot.eval(), like)
+
+
+def _computed_weights(module: nn.Module) -> dict[int, Any]:
+    """Copies of the tensors that `deepcopy` refuses, such as the weight of a pruned layer."""
+    values = (value for child in module.modules() for value in vars(child).values())
+    return {id(v): v.detach().clone() for v in values if isinstance(v, Tensor) and not v.is_leaf}
 
 
 def _refusal(action: str) -> Callable[..., NoReturn]:
@@ -62,9 +69,10 @@ def _refusal(action: str) -> Callable[..., NoReturn]:
 class Frozen(nn.Module):
     """What `freeze` returns. It has the attributes of the module that it was made from."""
 
-    def __init__(self, snapshot: nn.Module) -> None:
+    def __init__(self, snapshot: nn.Module, like: Tensor) -> None:
         super().__init__()
         self.snapshot, self.training = snapshot, False
+        self._like = like  # empty, with the dtype and the device of the weights
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # prepacked weights cannot be traced
@@ -77,6 +85,10 @@ class Frozen(nn.Module):
                 "a frozen module has no gradient, but its input asks for one: "
                 "call it under torch.no_grad(), or use the original"
             )
+        device = self._like.device.type
+        if torch.is_autocast_enabled(device):  # the precision was fixed by `freeze`
+            with torch.autocast(device, enabled=False):
+                return self._run(*args, **kwargs)
         with torch.no_grad():
             return self.snapshot(*args, **kwargs)
 
@@ -87,10 +99,9 @@ class Frozen(nn.Module):
         return self.train(requires_grad)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for parameter in self.parameters():
-            probe = fn(parameter.new_empty(0))
-            if (probe.dtype, probe.device) != (parameter.dtype, parameter.device):
-                _refusal("move or cast")()
+        probe = fn(self._like)
+        if (probe.dtype, probe.device) != (self._like.dtype, self._like.device):
+            _refusal("move or cast")()
         return self
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:

@@ -47,10 +47,8 @@ class Recorder:
 
     def serves(self, x: Tensor) -> bool:
         """The buffers are shared, so all calls must be in the order of a single stream."""
-        return (
-            x.is_cuda
-            and torch.cuda.current_stream(x.device) == torch.cuda.default_stream(x.device)
-            and not torch.is_autocast_enabled("cuda")
+        return x.is_cuda and torch.cuda.current_stream(x.device) == torch.cuda.default_stream(
+            x.device
         )
 
 

@@ -1,5 +1,6 @@
 """Where the tokens of one call are: padded `(B, T, ...)`, or packed `(N, ...)`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +44,13 @@ class Layout:
         if self.mask is None or not self.skip_padding:
             return x
         return x.masked_fill(self.mask.unsqueeze(-1), 0)
+
+    def blank_rows(self, maps: Tensor, rows: Sequence[int] | None) -> Tensor:
+        """(B, H, rows, T) with zeros for padded queries, if padding is skipped."""
+        if self.mask is None or not self.skip_padding:
+            return maps
+        padded = self.mask if rows is None else self.mask[:, list(rows)]
+        return maps.masked_fill(padded[:, None, :, None], 0)
 
     def pack(self, x: Tensor) -> Tensor:
         """(B, T, ...) -> (N, ...)."""

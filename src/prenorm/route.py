@@ -4,8 +4,8 @@ import importlib.util
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, TypeVar
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ CUDA_KERNELS = os.environ.get("PRENORM_CUDA_KERNELS") == "1"  # opt-in: they hav
 _STOCK_TYPES: set[type] = {nn.Sequential, nn.Linear, nn.LayerNorm, nn.GELU, nn.Dropout}
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
+Result = TypeVar("Result")
 Class = TypeVar("Class", bound=type)
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -55,9 +56,10 @@ class Layer(nn.Module):
 
 
 def choose(module: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
-    if obstacle := _why_plain(x):
+    if obstacle := _pinned(_why_plain, module, x):
         return Route(REFERENCE, REFERENCE.layout(x, mask, skip_padding, False), obstacle)
-    backend, (obstacle, untouched) = CPU if x.is_cpu else _accelerator(x), _survey(module)
+    backend = CPU if x.is_cpu else _accelerator(x)
+    obstacle, untouched = _pinned(_survey, module)
     return Route(backend, backend.layout(x, mask, skip_padding, not obstacle), obstacle, untouched)
 
 
@@ -96,8 +98,11 @@ def may_bypass(module: nn.Module, route: Route) -> bool:
     """Whether running our own operators in place of `module(x)` can change nothing but speed."""
     if route.untouched:
         return type(module) in _STOCK_TYPES
-    unhooked = route.backend is not REFERENCE and not _global_hooks()
-    return unhooked and _is_stock(module) and _is_untouched(module)
+    return route.backend is not REFERENCE and _pinned(_is_stock_and_untouched, module)
+
+
+def _is_stock_and_untouched(module: nn.Module) -> bool:
+    return _is_stock(module) and _is_untouched(module) and not _global_hooks()
 
 
 def is_plain_linear(linear: nn.Linear) -> bool:
@@ -107,33 +112,55 @@ def is_plain_linear(linear: nn.Linear) -> bool:
 
 class _State(threading.local):  # a ContextVar would break a compiled graph
     reference = False
+    decisions: dict[object, Any] | None = None
 
 
 _state = _State()
 
 
-def reference() -> AbstractContextManager[None]:
+@contextmanager
+def reference() -> Iterator[None]:
     """Inside this context, in this thread, everything runs as plain PyTorch formulas.
 
     Use it for second derivatives, for gradients with respect to the maps, and to check a result.
     """
-    return using_reference(True)
-
-
-@contextmanager
-def using_reference(enabled: bool) -> Iterator[None]:
-    before, _state.reference = _state.reference, enabled
+    before, _state.reference = _state.reference, True
     try:
         yield
     finally:
         _state.reference = before
 
 
+def repeatable(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function`, such that a second run takes the routes of the first, as checkpointing needs.
+
+    By the backward pass, `reference()` may have ended, or a hook may have been removed.
+    """
+    decisions: dict[object, Any] = {}
+
+    def run(*arguments: Any) -> Result:
+        before, _state.decisions = _state.decisions, decisions
+        try:
+            return function(*arguments)
+        finally:
+            _state.decisions = before
+
+    return run
+
+
+def _pinned(decide: Callable[..., Result], module: nn.Module, *arguments: Any) -> Result:
+    if (decisions := _state.decisions) is None:
+        return decide(module, *arguments)
+    if (decide, module) not in decisions:
+        decisions[decide, module] = decide(module, *arguments)
+    return cast(Result, decisions[decide, module])
+
+
 def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _why_plain(x: Tensor) -> str | None:
+def _why_plain(_: Layer, x: Tensor) -> str | None:
     if _state.reference:
         return "the call is inside reference()"
     if under_transform():
@@ -179,7 +206,7 @@ def _survey(root: Layer) -> tuple[str | None, bool]:
 
 
 def _name_of(child: nn.Module, root: nn.Module) -> str:
-    return next(name for name, module in root.named_modules() if module is child)
+    return next(str(name) for name, module in root.named_modules() if module is child)
 
 
 def _is_untouched(module: nn.Module) -> bool:

@@ -17,9 +17,11 @@ class Window:
     after: int | None
 
     def __post_init__(self) -> None:
-        for side in (self.before, self.after):
+        for name, side in (("before", self.before), ("after", self.after)):
             if side is not None and (type(side) is not int or side < 0):
                 raise ValueError(f"each side of a window is an int >= 0, or None; got {self}")
+            if side is not None and side >= 1 << 31:  # as good as open, and sums would overflow
+                object.__setattr__(self, name, None)
 
     @classmethod
     def causal(cls) -> "Window":

@@ -17,7 +17,7 @@ class FrozenLinear(nn.Module):
     def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
         self.out_features, self.in_features = linear.weight.shape
-        self.dtype, self.result = dtype, linear.weight.dtype
+        self.dtype, self.result = dtype, linear.weight.dtype  # of the product, and of the output
         self.description = str(dtype).removeprefix("torch.")
         self.matrix = linear.weight.detach().to(dtype).contiguous()
         self.offset = None if linear.bias is None else linear.bias.detach().to(dtype).contiguous()
@@ -30,7 +30,9 @@ class FrozenLinear(nn.Module):
         if x.dtype == self.dtype == self.result and (plus is None or plus.dtype == x.dtype):
             return self.multiply(x, gelu, plus)
         out = self.multiply(x.to(self.dtype), gelu, None)
-        return out.to(self.result) if plus is None else plus + out  # the stream stays precise
+        if plus is None:
+            return out.to(self.result)
+        return (plus + out).to(torch.promote_types(plus.dtype, self.result))
 
     def multiply(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
         """`dense`, with everything in `self.dtype`."""

@@ -29,7 +29,7 @@ class Cpu(Backend):
             return layout
         if not torch.compiler.is_compiling():
             padding = int(mask.count_nonzero())
-            if not padding:
+            if not padding and may_pack:  # else a hook or a replaced child may be handed the mask
                 layout.mask = None
             if not padding or padding * width * width < PACK_FROM:
                 return layout
@@ -39,14 +39,16 @@ class Cpu(Backend):
         return layout
 
     def describe(self, x: Tensor, layout: Layout, heads: int) -> dict[str, str]:
-        rows = (
-            len(layout.index) if layout.packed and layout.index is not None else x.shape[:2].numel()
-        )
-        onednn = matmul.prefers_onednn(rows, 4 * x.shape[2] ** 2, compute_dtype(x))
-        return super().describe(x, layout, heads) | {
-            "matmul": "oneDNN" if onednn else "stock",
-            **({"attention": "tiles of real tokens"} if _tiled(layout, heads, False) else {}),
-        }
+        packed = layout.index if layout.packed else None
+        rows, weights = x.shape[:2].numel() if packed is None else len(packed), 4 * x.shape[2] ** 2
+        operators, training = super().describe(x, layout, heads), torch.is_grad_enabled()
+        if matmul.prefers_onednn(rows, weights, compute_dtype(x)) and not (
+            training and _too_short_to_train(rows, weights)
+        ):
+            operators["matmul"] = "oneDNN"
+        if _tiled(layout, heads, flash=not training):
+            operators["attention"] = "tiles of real tokens"
+        return operators
 
     def dense(
         self,
@@ -100,14 +102,16 @@ def _tiled(layout: Layout, heads: int, flash: bool) -> bool:
 
 def _own_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     dtype, (outputs, inputs) = x.dtype, weight.shape
-    rows = x.numel() // inputs
-    if is_below(rows * outputs, LINEAR_FROM) and not matmul.prefers_onednn(
-        rows, weight.numel(), dtype
-    ):
+    rows, weights = x.numel() // inputs, outputs * inputs
+    if is_below(rows * outputs, LINEAR_FROM) and not matmul.prefers_onednn(rows, weights, dtype):
         return False
-    if is_below(max(rows, 32) * weight.numel(), TRAIN_FROM) and needs_grad(x, weight):
+    if needs_grad(x, weight) and _too_short_to_train(rows, weights):
         return False
     return compute_dtype(x) == dtype == weight.dtype and (bias is None or bias.dtype == dtype)
+
+
+def _too_short_to_train(rows: int, weights: int) -> bool:
+    return is_below(rows * weights, TRAIN_FROM) and 32 * weights < TRAIN_FROM
 
 
 def _round_up(layout: Layout) -> None:

@@ -117,11 +117,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (
         fused_linear(grad, weight.T, None, False, None) if for_x else None,
         weight_gradient(grad, x) if for_weight else None,
-        grad.flatten(0, -2).sum(0) if for_bias else None,
+        grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
     )
 
 
 @differentiable(_fake_linear, _save, _backward)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x weight^T + bias."""
-    return product(x, weight, bias, False, None)
+    # oneDNN returns a view, and autograd forbids writing to a view from a custom operator.
+    return product(x, weight, bias, False, None).detach()

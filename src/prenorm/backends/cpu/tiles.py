@@ -96,7 +96,7 @@ class Tile(NamedTuple):
 
     @property
     def scores(self) -> int:
-        heads = self.heads.stop - self.heads.start
+        heads: int = self.heads.stop - self.heads.start
         return self.keys.sequences * heads * self.queries.size * self.keys.size
 
     def write_maps(self, maps: Tensor, values: Tensor) -> None:

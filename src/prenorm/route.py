@@ -111,8 +111,9 @@ def is_plain_linear(linear: nn.Linear) -> bool:
 
 
 class _State(threading.local):  # a ContextVar would break a compiled graph
-    reference = False
-    decisions: dict[object, Any] | None = None
+    def __init__(self) -> None:  # as class attributes, a compiled graph would miss their changes
+        self.reference = False
+        self.decisions: dict[object, Any] | None = None
 
 
 _state = _State()

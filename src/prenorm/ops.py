@@ -21,7 +21,11 @@ def run(module: nn.Module, x: Tensor, route: Route, plus: Tensor | None = None) 
         _check_dtype(x, module.weight)
         _, x = route.backend.add_norm(x, None, module)
     elif isinstance(module, nn.Sequential):
-        return _run_chain(list(module), x, route, plus)
+        if plus is None or route.obstacle:  # a hook must fire once, on the whole input
+            return _run_chain(list(module), x, route, plus)
+        return route.backend.branch(
+            module, lambda x, plus: _run_chain(list(module), x, route, plus), x, plus
+        )
     elif isinstance(module, nn.Dropout):
         return route.backend.finish(x, False, _rate(module), plus)
     elif isinstance(module, StochasticDepth):

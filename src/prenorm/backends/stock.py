@@ -1,5 +1,7 @@
 """The back end on PyTorch's public operators. It runs anywhere, and the others refine it."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +12,8 @@ from prenorm.backends.operator import needs_grad, operator, refuse_second_deriva
 from prenorm.layout import Layout
 from prenorm.selection import Cut, take
 from prenorm.window import Window
+
+TokenWise = Callable[[Tensor, Tensor | None], Tensor]
 
 # Below this many multiply-adds in one D x D projection of the padded batch, an accelerator waits
 # for its launches, and packing would only add a sync. From arithmetic on an H100's rates.
@@ -57,6 +61,10 @@ class Backend:
         x = F.gelu(x) if gelu else x
         x = F.dropout(x, p) if p else x
         return x if plus is None else plus + x
+
+    def branch(self, ffn: nn.Sequential, run: TokenWise, x: Tensor, plus: Tensor) -> Tensor:
+        """`run(x, plus)`, which is plus + ffn(x). A back end may take the tokens in pieces."""
+        return run(x, plus)
 
     def add_norm(
         self, x: Tensor, branch: Tensor | None, norm: nn.LayerNorm

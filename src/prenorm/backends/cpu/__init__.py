@@ -2,12 +2,12 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from prenorm.backends.cpu import dropout, matmul
 from prenorm.backends.cpu.attention import tiled_attention
 from prenorm.backends.operator import needs_grad
-from prenorm.backends.stock import Backend, is_below, real_tokens
+from prenorm.backends.stock import Backend, TokenWise, is_below, real_tokens
 from prenorm.layout import Layout, compute_dtype
 from prenorm.window import Window
 
@@ -73,6 +73,15 @@ class Cpu(Backend):
         if not (gelu or p) or is_below(x.numel(), FINISH_FROM if p else 2 * LINEAR_FROM):
             return super().finish(x, gelu, p, plus)
         return dropout.finish(x, gelu, p, dropout.draw_seed(p), plus)[0]
+
+    def branch(self, ffn: nn.Sequential, run: TokenWise, x: Tensor, plus: Tensor) -> Tensor:
+        """In inference, a piece at a time: the hidden layer then needs no fresh memory."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or x.numel() < LINEAR_FROM:
+            return run(x, plus)
+        if any(m.training for m in ffn.modules()) or not compute_dtype(x) == x.dtype == plus.dtype:
+            return run(x, plus)
+        hidden = max([0, *(getattr(step, "out_features", 0) for step in ffn)])
+        return matmul.in_pieces(run, x, plus, plus.shape[-1], hidden)
 
     def attention(
         self,

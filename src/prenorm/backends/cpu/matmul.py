@@ -1,6 +1,5 @@
 """Linear layers: oneDNN where it is faster, with GELU or the residual fused in."""
 
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from prenorm.backends.cpu import hardware, memory
 from prenorm.backends.operator import differentiable, operator
+from prenorm.backends.stock import TokenWise
 
 # oneDNN allocates its own result. Past this many bytes, it works in pieces that the allocator can
 # reuse, and these are copied to huge pages.
@@ -36,10 +36,10 @@ def onednn(
 
 
 def in_pieces(
-    layer: Callable[[Tensor, Tensor | None], Tensor], x: Tensor, plus: Tensor | None, width: int
+    layer: TokenWise, x: Tensor, plus: Tensor | None, width: int, hidden: int = 0
 ) -> Tensor:
-    """`layer(x, plus)`, for a token-wise layer with `width` outputs that allocates its result."""
-    piece = max(_LEAST_ROWS, _PIECE // (max(width, x.shape[-1]) * x.element_size()))
+    """`layer(x, plus)`, for a layer that allocates `width` outputs and `hidden` more a token."""
+    piece = max(_LEAST_ROWS, _PIECE // (max(width, hidden, x.shape[-1]) * x.element_size()))
     if x.numel() <= 3 * piece * x.shape[-1]:
         return layer(x, plus)
     out = memory.empty((*x.shape[:-1], width), x.dtype)

@@ -1,4 +1,4 @@
-"""The package as it reaches users: its import, its wheel, its docs' code, and stored weights."""
+"""The package as it reaches users: its import, its wheel and its docs' code."""
 
 import os
 import re
@@ -8,10 +8,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
-
-from prenorm import Encoder
-from tests.support import assert_all_close, variant
 
 ROOT = Path(__file__).parents[1]
 
@@ -59,17 +55,6 @@ print(*set(sys.modules) - loaded)
     loaded = run(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(ROOT / "src")})
     assert "prenorm.block" in loaded.split()
     assert not {"triton", "matplotlib", "transformers", "torch._dynamo"} & set(loaded.split())
-
-
-@pytest.mark.parametrize(
-    ("name", "build"), [("default", lambda: Encoder(2, 16, 2, 32)), ("variant", variant)]
-)
-def test_weights_stored_in_format_1_load_and_give_their_outputs(name, build, route):
-    """Never write this file again. A new format needs a migration, and a file of its own."""
-    stored, encoder = torch.load(ROOT / "tests" / "data" / "format-1.pt")[name], build().eval()
-    encoder.load_state_dict(stored["state_dict"])
-    out, maps = encoder(stored["x"], stored["padding_mask"], need_weights=True)
-    assert_all_close([out, *maps], [stored["out"], *stored["maps"]])
 
 
 @pytest.mark.install

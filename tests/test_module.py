@@ -232,3 +232,14 @@ def test_an_encoder_skips_the_padding_of_a_subclass_that_knows_nothing_of_it(ask
     block.skip_padding = True
     with pytest.raises(ValueError, match="build the block with skip_padding=False"):
         Encoder.from_blocks([block], skip_padding=False)(x, mask)
+
+
+@pytest.mark.parametrize("lengths", [[1100] * 4, [1100, 5, 0, 9]])
+def test_large_results_are_ordinary_tensors(lengths):
+    block, x = TransformerBlock(256, 2, 8, skip_padding=True), torch.randn(4, 1100, 256)
+    with torch.no_grad():
+        results = block(x, mask_of(lengths, 1100, "left"))
+    for result in results:
+        before = result.clone()
+        assert torch.equal(result.resize_(2, *before.shape)[0], before)
+    assert not before[mask_of(lengths, 1100, "left")[:, None].expand(-1, 2, -1)].any()

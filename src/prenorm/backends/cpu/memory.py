@@ -1,38 +1,49 @@
-"""Large buffers on huge pages.
+"""Large tensors on huge pages. They come from torch's allocator, so they are ordinary tensors.
 
-Touching fresh memory from torch's allocator costs 0.44 ms a megabyte in page faults, as much as
-the matmul that fills it at D = 256. NumPy asks Linux for huge pages, which cost 0.07 (Zen 4).
+Touching fresh memory costs 0.28 ms a megabyte in page faults, as much as the matmul that fills it
+at D = 256. On huge pages it costs 0.03 (Zen 5).
 """
 
-import math
+import ctypes
 import mmap
+import sys
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-HUGE = 1 << 22  # bytes from which NumPy asks for huge pages
-
-_SAME_SIZE = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
+HUGE = 1 << 22  # bytes from which huge pages are asked for
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if math.prod(shape) * dtype.itemsize < HUGE:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(np.empty(shape, _SAME_SIZE[dtype.itemsize])).view(dtype)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if sys.platform == "linux" and tensor.nbytes >= HUGE:
+        _advise(tensor, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if math.prod(shape) * dtype.itemsize < HUGE:
-        return torch.zeros(shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(np.zeros(shape, _SAME_SIZE[dtype.itemsize])).view(dtype)
+    return empty(shape, dtype).zero_()
 
 
 def sparse_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Zeros of which most stay unwritten. On small pages, those are never given any memory."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < 8 * HUGE:  # the allocator reuses these, with no page faults at all
-        return zeros(shape, dtype)
-    pages = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), _SAME_SIZE[dtype.itemsize])
-    return torch.from_numpy(pages.reshape(shape)).view(dtype)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    # The allocator reuses smaller blocks, with no page faults at all.
+    large = sys.platform == "linux" and tensor.nbytes >= max(8 * HUGE, mmap.PAGESIZE)
+    if not (large and _advise(tensor, mmap.MADV_DONTNEED)):  # a page that is dropped reads as zeros
+        return tensor.zero_()
+    flat, edge = tensor.view(-1), mmap.PAGESIZE // dtype.itemsize
+    flat[:edge] = flat[-edge:] = 0
+    return tensor
+
+
+def _advise(tensor: Tensor, advice: int) -> bool:
+    """`madvise` on the whole pages inside the tensor. Returns whether Linux took the advice."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = max(0, tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    return not _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
+if sys.platform == "linux":
+    _LIBC = ctypes.CDLL(None)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 from prenorm import (
     Encoder,
@@ -29,19 +30,20 @@ from tests.support import assert_all_close, assert_matches_reference, mask_of, r
 def test_from_torch_gives_the_same_outputs_and_gradients(norm_first, bias, activation, route):
     layer = nn.TransformerEncoderLayer(24, 3, 40, 0.0, activation, norm_first=norm_first, bias=bias)
     theirs = nn.TransformerEncoder(layer, 2, nn.LayerNorm(24) if bias else None, False)
-    ours = from_torch(shaken(theirs).train(), skip_padding=False)
+    ours = from_torch(shaken(theirs).train(), skip_padding=False, batch_first=True)
     x, mask = torch.randn(3, 9, 24, requires_grad=True), mask_of([9, 4, 1], 9, "left")
 
     def with_gradients(module, out):
-        grads = torch.autograd.grad(out.sin().sum(), [x, *module.parameters()])
-        return [out, grads[0], torch.cat([grad.flatten() for grad in grads]).sort().values]
+        """Each parameter is known by its values, as the two modules name them differently."""
+        parameters = sorted(module.parameters(), key=lambda p: p.flatten().tolist())
+        return [out, *torch.autograd.grad(out.sin().sum(), [x, *parameters])]
 
     expected = theirs(x.transpose(0, 1), src_key_padding_mask=mask).transpose(0, 1)
     assert_all_close(with_gradients(ours, ours(x, mask)[0]), with_gradients(theirs, expected))
 
 
 def test_from_torch_copies_and_keeps_the_dropout_after_the_attention():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=1.0, norm_first=True, dtype=torch.float64)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 1.0, batch_first=True, norm_first=True).double()
     block, x = from_torch(shaken(layer).train()), torch.randn(2, 3, 8, dtype=torch.float64)
     assert torch.equal(block(x)[0], x)
     assert list(block.state_dict()) == list(TransformerBlock(8, 2, 16).state_dict())
@@ -61,6 +63,44 @@ def test_from_torch_refuses_what_it_would_get_wrong():
             from_torch(module)
     with pytest.raises(ValueError, match="activation"):
         from_torch(nn.TransformerEncoderLayer(8, 2, activation=lambda x: x))
+
+
+def test_from_torch_refuses_a_time_first_module_unless_told():
+    layer = nn.TransformerEncoderLayer(64, 4, 128)
+    for module in (layer, nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)):
+        with pytest.raises(ValueError, match=r"\(T, B, D\).*batch_first=True"):
+            from_torch(module)
+
+
+def test_from_torch_keeps_pruning_hooks_and_modes_of_the_children_that_it_takes_over():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 3, 8)
+    prune.l1_unstructured(layer.linear1, "weight", amount=0.5)
+    layer.norm2.register_forward_hook(lambda _, __, out: 2 * out)
+    for child in layer.children():
+        child.eval()
+    block = from_torch(layer)
+    assert block.training
+    assert_all_close([block(x)[0]], [layer(x)])
+    assert torch.equal(block.ffn[0].weight_mask, layer.linear1.weight_mask)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda e: prune.identity(e.layers[1].self_attn, "in_proj_weight"), "layers.1.*prune"),
+        (lambda e: prune.identity(e.layers[0].self_attn.out_proj, "weight"), "layers.0.*pruned"),
+        (lambda e: parametrizations.weight_norm(e.layers[0].self_attn.out_proj), "parametrized"),
+        (lambda e: e.layers[1].register_forward_hook(print), "layers.1 has a hook"),
+        (lambda e: e.register_forward_pre_hook(print), "the encoder has a hook"),
+        (lambda e: setattr(e.layers[0], "forward", print), "layers.0.*own forward"),
+        (lambda e: setattr(e, "forward", print), "the encoder.*own forward"),
+    ],
+)
+def test_from_torch_refuses_by_name_what_it_would_leave_behind(change, words):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    change(encoder)
+    with pytest.raises((TypeError, ValueError), match=words):
+        from_torch(encoder)
 
 
 @pytest.mark.parametrize("skip_padding", [False, True])

@@ -1,14 +1,14 @@
 """`from_torch`: our modules from `nn.TransformerEncoder` and its layer."""
 
-import copy
 from collections.abc import Callable
-from typing import overload
+from typing import Any, overload
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prenorm.attention import MultiHeadSelfAttention
 from prenorm.block import Block, PostNormBlock, TransformerBlock
+from prenorm.copying import copy_of, hooks_of
 from prenorm.encoder import Encoder
 
 _ACTIVATIONS: dict[Callable[..., Tensor], type[nn.Module]] = {
@@ -19,58 +19,87 @@ _ACTIVATIONS: dict[Callable[..., Tensor], type[nn.Module]] = {
 
 
 @overload
-def from_torch(module: nn.TransformerEncoder, *, skip_padding: bool = True) -> Encoder: ...
+def from_torch(
+    module: nn.TransformerEncoder, *, skip_padding: bool = True, batch_first: bool = False
+) -> Encoder: ...
 @overload
-def from_torch(module: nn.TransformerEncoderLayer, *, skip_padding: bool = True) -> Block: ...
-def from_torch(module: nn.Module, *, skip_padding: bool = True) -> Encoder | Block:
-    """An encoder or a block with a copy of the module's weights, dropout rates and mode.
+def from_torch(
+    module: nn.TransformerEncoderLayer, *, skip_padding: bool = True, batch_first: bool = False
+) -> Block: ...
+def from_torch(
+    module: nn.Module, *, skip_padding: bool = True, batch_first: bool = False
+) -> Encoder | Block:
+    """An encoder or a block with a copy of the module's weights, dropout rates and modes.
 
-    The result is always batch-first: it takes (B, T, D) whatever `batch_first` was, and is called
-    as `ours(x, padding_mask)`. If the module took (T, B, D), pass `x.transpose(0, 1)`.
+    Args:
+        batch_first: the result always takes (B, T, D). If the module takes (T, B, D), it is
+            refused unless this says that you will transpose its input.
     """
-    if type(module).forward is nn.TransformerEncoder.forward:
-        assert isinstance(module, nn.TransformerEncoder)
-        blocks = [_block(layer, skip_padding) for layer in copy.deepcopy(module.layers)]
-        encoder = Encoder.from_blocks(blocks, copy.deepcopy(module.norm), skip_padding=skip_padding)
-        return encoder.train(module.training)
-    return _block(copy.deepcopy(module), skip_padding).train(module.training)
+    if not isinstance(module, nn.TransformerEncoder):
+        _check_layer(module, "the layer", batch_first)
+        return _block(copy_of(module), skip_padding)
+    _check_unchanged(module, nn.TransformerEncoder, "the encoder", "forward")
+    for number, layer in enumerate(module.layers):
+        _check_layer(layer, f"layers.{number}", batch_first)
+    module = copy_of(module)
+    blocks = [_block(layer, skip_padding) for layer in module.layers]
+    encoder = Encoder.from_blocks(blocks, module.norm, skip_padding=skip_padding)
+    encoder.training = encoder.blocks.training = module.training
+    return encoder
 
 
-def _block(layer: nn.Module, skip_padding: bool) -> Block:
-    """A block that takes over the children of `layer`."""
-    stock = nn.TransformerEncoderLayer
-    methods = ("forward", "_sa_block", "_ff_block")
-    if not isinstance(layer, stock) or any(
-        getattr(layer, name).__func__ is not getattr(stock, name) for name in methods
+def _check_layer(layer: Any, name: str, batch_first: bool) -> None:
+    _check_unchanged(layer, nn.TransformerEncoderLayer, name, "forward", "_sa_block", "_ff_block")
+    attn, name = layer.self_attn, f"self_attn of {name}"
+    _check_unchanged(attn, nn.MultiheadAttention, name, "forward")
+    if attn.in_proj_weight is None or attn.bias_k is not None or attn.add_zero_attn:
+        raise ValueError(f"{name}: kdim, vdim, add_bias_kv and add_zero_attn are not implemented")
+    weights = attn.in_proj_weight, attn.in_proj_bias, attn.out_proj.weight, attn.out_proj.bias
+    if not all(weight is None or isinstance(weight, nn.Parameter) for weight in weights):
+        raise ValueError(f"{name} has a pruned or parametrized weight; make that permanent first")
+    if not (isinstance(layer.activation, nn.Module) or layer.activation in _ACTIVATIONS):
+        raise ValueError(
+            f"unknown activation {layer.activation!r}; set layer.activation to an nn.Module"
+        )
+    if not (attn.batch_first or batch_first):
+        raise ValueError(
+            "this module takes (T, B, D), and the result would take (B, T, D). Write "
+            "from_torch(module, batch_first=True), and call the result on x.transpose(0, 1)."
+        )
+
+
+def _check_unchanged(module: nn.Module, kind: type[nn.Module], name: str, *methods: str) -> None:
+    """For the modules that ours stand in for, whose own code and hooks will no longer run."""
+    if not isinstance(module, kind) or any(
+        getattr(getattr(module, method), "__func__", None) is not getattr(kind, method)
+        for method in methods
     ):
         raise TypeError(
-            "from_torch takes an nn.TransformerEncoder or an nn.TransformerEncoderLayer with its "
-            f"own forward; got {type(layer).__name__}"
+            f"{name} must be an nn.{kind.__name__} with its own forward; "
+            f"got {type(module).__name__}"
         )
-    activation = layer.activation
+    if hooks := hooks_of(module):
+        raise ValueError(
+            f"{name} has a hook, {hooks[0]!r}, which the result would not run. "
+            "Remove it first; if it is pruning's, with prune.remove."
+        )
+
+
+def _block(layer: Any, skip_padding: bool) -> Block:
+    """A block that takes over the children of `layer`."""
+    source, activation = layer.self_attn, layer.activation
+    attn = MultiHeadSelfAttention(source.embed_dim, source.num_heads, source.dropout, device="meta")
+    attn.qkv.weight, attn.qkv.bias = source.in_proj_weight, source.in_proj_bias
+    attn.out.weight, attn.out.bias = source.out_proj.weight, source.out_proj.bias
+    attn.train(source.training).post = layer.dropout1
     if not isinstance(activation, nn.Module):
-        if activation not in _ACTIVATIONS:
-            raise ValueError(
-                f"unknown activation {activation!r}; set layer.activation to an nn.Module"
-            )
-        activation = _ACTIVATIONS[activation]()
-    return (TransformerBlock if layer.norm_first else PostNormBlock).from_parts(
-        attn=_attention(layer.self_attn, post=layer.dropout1),
+        activation = _ACTIVATIONS[activation]().train(layer.training)
+    block = (TransformerBlock if layer.norm_first else PostNormBlock).from_parts(
+        attn=attn,
         norm1=layer.norm1,
         norm2=layer.norm2,
         ffn=nn.Sequential(layer.linear1, activation, layer.dropout, layer.linear2, layer.dropout2),
         skip_padding=skip_padding,
     )
-
-
-def _attention(source: nn.MultiheadAttention, post: nn.Module) -> MultiHeadSelfAttention:
-    if type(source) is not nn.MultiheadAttention or source.in_proj_weight is None:
-        raise TypeError(f"self_attn must be a plain nn.MultiheadAttention; got {source}")
-    if source.bias_k is not None or source.add_zero_attn:
-        raise ValueError("add_bias_kv and add_zero_attn are not implemented")
-    attn = MultiHeadSelfAttention(
-        source.embed_dim, source.num_heads, source.dropout, post=post, device="meta"
-    )
-    attn.qkv.weight, attn.qkv.bias = source.in_proj_weight, source.in_proj_bias
-    attn.out.weight, attn.out.bias = source.out_proj.weight, source.out_proj.bias
-    return attn
+    block.training = block.ffn.training = layer.training
+    return block

@@ -1,7 +1,11 @@
 """Inputs and comparisons that the tests share."""
 
 import copy
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -90,3 +94,17 @@ def operators():
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         yield names
     names.update(event.name for event in trace.events())
+
+
+def python(*arguments, **variables):
+    """Run a new interpreter with these environment variables. It must succeed."""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[1],
+        env=variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -1,9 +1,7 @@
 """The CUDA back end without a GPU: run in Triton's interpreter, and compiled for real cards."""
 
 import os
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +15,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from prenorm import Encoder, route  # noqa: E402
 from prenorm.backends import stock  # noqa: E402
 from prenorm.backends.cuda import CUDA, flash, launch  # noqa: E402
-from tests.support import mask_of, results  # noqa: E402
+from tests.support import mask_of, python, results  # noqa: E402
 
 KERNELS = {
     "_gather",
@@ -30,15 +28,6 @@ KERNELS = {
     "_query_gradient",
     "_key_gradient",
 }
-
-
-def python(*arguments, **variables):
-    root = Path(__file__).parents[1]
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=root, env=variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.skipif(

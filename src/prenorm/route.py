@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as registry
 from torch.nn.utils.prune import BasePruningMethod
 
-from prenorm.backends.cpu import Cpu
+from prenorm.backends.cpu import Cpu, openmp
 from prenorm.backends.stock import Backend, Reference
 from prenorm.layout import Layout, compute_dtype
 
@@ -56,6 +56,8 @@ class Layer(nn.Module):
 
 
 def choose(module: Layer, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
+    if x.is_cpu:
+        _settle_threads()
     if obstacle := _pinned(_why_plain, module, x):
         return Route(REFERENCE, REFERENCE.layout(x, mask, skip_padding, False), obstacle)
     backend = CPU if x.is_cpu else _accelerator(x)
@@ -77,6 +79,9 @@ def _untraced(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its import of the compiler and of Triton."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+_settle_threads = _untraced(openmp.ask_only_for_what_is_granted)
 
 
 @_untraced

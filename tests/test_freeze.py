@@ -137,6 +137,19 @@ def test_the_original_and_the_snapshot_are_independent(device):
         lambda frozen, other: frozen.load_state_dict(other.state_dict(), strict=False),
         lambda frozen, other: frozen.blocks[0].load_state_dict(other.blocks[0].state_dict()),
         lambda frozen, _: frozen(torch.zeros(1, 1, 64, requires_grad=True)),
+        lambda frozen, _: frozen.forward(torch.zeros(1, 1, 64, requires_grad=True)),
+        lambda frozen, _: frozen.blocks[1](torch.zeros(1, 1, 64, requires_grad=True)),
+        lambda frozen, _: frozen.blocks[1].ffn(torch.zeros(1, 1, 64, requires_grad=True)),
+        lambda frozen, _: frozen(torch.zeros(1, 1, 64), head_mask=nn.Parameter(torch.ones(2, 4))),
+        lambda frozen, _: frozen.blocks.train(),
+        lambda frozen, _: frozen.blocks[0].ffn[2].train(),
+        lambda frozen, _: frozen.blocks.requires_grad_(),
+        lambda frozen, _: frozen.blocks.half(),
+        lambda frozen, _: frozen.blocks[0].ffn.state_dict(),
+        lambda frozen, _: pickle.dumps(frozen.blocks),
+        lambda frozen, _: setattr(frozen, "skip_padding", False),
+        lambda frozen, _: setattr(frozen.blocks[0].attn, "training", True),
+        lambda frozen, _: torch.jit.trace(lambda x: frozen(x)[0], torch.zeros(1, 1, 64)),
     ],
 )
 def test_what_cannot_work_in_full_is_refused_and_changes_nothing(misuse):
@@ -146,6 +159,49 @@ def test_what_cannot_work_in_full_is_refused_and_changes_nothing(misuse):
     with pytest.raises(RuntimeError, match="frozen module"):
         misuse(frozen, small_case()[0])
     assert torch.equal(copy.deepcopy(frozen).eval().to("cpu")(x, mask)[0], expected)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = Encoder(1, 64, 4, 128)
+
+    def encode(self, x):
+        return x + self.encoder(x)[0]
+
+    def forward(self, batch):
+        return self.encode(batch["x"])
+
+
+@pytest.mark.parametrize("call", [lambda m, x: m({"x": x}), lambda m, x: m.encode(x)])
+def test_the_guards_hold_however_the_encoder_is_reached(call):
+    model, x = Model().eval(), torch.randn(2, 90, 64)
+    frozen = freeze(model)
+    with torch.autocast("cpu"):
+        out = call(frozen, x)
+    assert_all_close([out], [call(model, x)])
+    with pytest.raises(RuntimeError, match="frozen module has no gradient"):
+        call(frozen, x.requires_grad_())
+
+
+def test_a_hook_of_a_snapshot_reports_to_its_owner():
+    class Recorder(list):
+        def note(self, module, inputs, out):
+            self.append(out.shape)
+
+    (encoder, x, mask), recorder = small_case(), Recorder()
+    encoder.norm.register_forward_hook(recorder.note)
+    freeze(encoder)(x, mask)
+    assert recorder == [x.shape]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_layers_that_torchao_has_quantized_stay_as_they_are(precision):
+    torchao = pytest.importorskip("torchao.quantization")
+    encoder, x, mask = small_case()
+    torchao.quantize_(encoder, torchao.Int8WeightOnlyConfig())
+    with torch.no_grad():
+        assert_all_close([freeze(encoder, precision)(x, mask)[0]], [encoder(x, mask)[0]])
 
 
 def test_bad_arguments():

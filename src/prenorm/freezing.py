@@ -1,6 +1,6 @@
 """`freeze`: a snapshot for inference. It is the same forward, with other linear layers in it."""
 
-import copy
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, Self
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from prenorm import route
 from prenorm.backends.cpu import hardware
 from prenorm.backends.frozen import FrozenLinear, Int8Linear, PrepackedLinear
-from prenorm.backends.operator import needs_grad
+from prenorm.copying import copy_of
 from prenorm.encoder import Encoder
 from prenorm.graphs import GraphedEncoder, Recorder
 
@@ -33,37 +33,20 @@ def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
         raise ValueError(f'precision is None, "bf16" or "int8"; got {precision!r}')
     if isinstance(module, Frozen):
         raise TypeError("this module is frozen already; freeze the original")
-    snapshot = copy.deepcopy(module, _computed_weights(module)).eval().requires_grad_(False)
+    snapshot = copy_of(module).eval().requires_grad_(False)
     layers = [child for child in snapshot.modules() if isinstance(child, route.Layer)]
     if not layers:
         raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
-    like = next(layers[0].parameters()).new_empty(0)
+    like = next(layers[0].parameters())
     device = like.device
     _check_hardware(precision, device)
     done: dict[nn.Module, nn.Module] = {}  # a layer that is shared stays shared
     for layer in layers:
         _freeze_linears(layer, precision, done)
-    for part in (snapshot, *layers):
-        part.register_load_state_dict_pre_hook(_refusal("load weights into"))
-        part.register_state_dict_pre_hook(_refusal("save"))
-        if route.CUDA_KERNELS and device.type == "cuda" and type(part) is Encoder:
-            GraphedEncoder.install(part, Recorder())
-    return Frozen(snapshot.eval(), like)
-
-
-def _computed_weights(module: nn.Module) -> dict[int, Any]:
-    """Copies of the tensors that `deepcopy` refuses, such as the weight of a pruned layer."""
-    values = (value for child in module.modules() for value in vars(child).values())
-    return {id(v): v.detach().clone() for v in values if isinstance(v, Tensor) and not v.is_leaf}
-
-
-def _refusal(action: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise RuntimeError(
-            f"cannot {action} a frozen module: {action} the original, then freeze it"
-        )
-
-    return refuse
+    for layer in layers:
+        if route.CUDA_KERNELS and device.type == "cuda" and type(layer) is Encoder:
+            GraphedEncoder.install(layer, Recorder())
+    return Frozen(snapshot, like)
 
 
 class Frozen(nn.Module):
@@ -71,41 +54,15 @@ class Frozen(nn.Module):
 
     def __init__(self, snapshot: nn.Module, like: Tensor) -> None:
         super().__init__()
-        self.snapshot, self.training = snapshot, False
-        self._like = like  # empty, with the dtype and the device of the weights
+        self.snapshot, self.device_type = snapshot, like.device.type
+        for part in self.eval().modules():
+            _seal(part, torch.empty(0, dtype=like.dtype, device=like.device))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # prepacked weights cannot be traced
-            return torch.compiler.disable(self._run)(*args, **kwargs)
-        return self._run(*args, **kwargs)
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if needs_grad(*args, *kwargs.values()) or route.under_transform():
-            raise RuntimeError(
-                "a frozen module has no gradient, but its input asks for one: "
-                "call it under torch.no_grad(), or use the original"
-            )
-        device = self._like.device.type
-        if torch.is_autocast_enabled(device):  # the precision was fixed by `freeze`
-            with torch.autocast(device, enabled=False):
-                return self._run(*args, **kwargs)
-        with torch.no_grad():
+        if not torch.is_autocast_enabled(self.device_type):
             return self.snapshot(*args, **kwargs)
-
-    def train(self, mode: bool = True) -> Self:
-        return _refusal("train")() if mode else self
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        return self.train(requires_grad)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        probe = fn(self._like)
-        if (probe.dtype, probe.device) != (self._like.dtype, self._like.device):
-            _refusal("move or cast")()
-        return self
-
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        _refusal("pickle")()
+        with torch.autocast(self.device_type, enabled=False):  # `freeze` has fixed the precision
+            return self.snapshot(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # nothing in it ever changes
@@ -115,6 +72,37 @@ class Frozen(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(self._modules["snapshot"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get("frozen") and not name.startswith("_"):
+            _refuse(f"set {name} on")
+        super().__setattr__(name, value)
+
+
+def _seal(part: nn.Module, like: Tensor) -> None:
+    """Every part refuses for itself, as the user's code can reach each without its parents."""
+
+    def switch(action: str, mode: bool = True, requires_grad: bool = True) -> nn.Module:
+        return _refuse(action) if mode and requires_grad else part
+
+    def convert(fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        probe = fn(like)
+        return switch("move or cast", (probe.dtype, probe.device) != (like.dtype, like.device))
+
+    part.register_load_state_dict_pre_hook(functools.partial(_refuse, "load weights into"))
+    part.register_state_dict_pre_hook(functools.partial(_refuse, "save"))
+    vars(part).update(
+        train=functools.partial(switch, "train"),
+        requires_grad_=functools.partial(switch, "train"),
+        _apply=convert,
+        __reduce_ex__=functools.partial(_refuse, "pickle"),
+    )
+    if isinstance(part, (Frozen, route.Layer)):
+        vars(part)["frozen"] = True
+
+
+def _refuse(action: str, *_: object) -> NoReturn:
+    raise RuntimeError(f"cannot {action} a frozen module: {action} the original, then freeze it")
 
 
 def _check_hardware(precision: Precision, device: torch.device) -> None:

@@ -14,6 +14,7 @@ from torch.nn.modules import module as registry
 from torch.nn.utils.prune import BasePruningMethod
 
 from prenorm.backends.cpu import Cpu, openmp
+from prenorm.backends.operator import refuse_gradients
 from prenorm.backends.stock import Backend, Reference
 from prenorm.layout import Layout, compute_dtype
 
@@ -39,6 +40,26 @@ class Route(NamedTuple):
 
 class Layer(nn.Module):
     """A module that chooses a route when called, or follows that of its parent."""
+
+    frozen = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.frozen:
+            return super().__call__(*args, **kwargs)
+        if torch.compiler.is_compiling():  # prepacked weights cannot be traced
+            return torch.compiler.disable(self._call_frozen)(*args, **kwargs)
+        return self._call_frozen(*args, **kwargs)
+
+    def _call_frozen(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_gradients(*args, *kwargs.values())
+        device = (args[0] if args else kwargs["x"]).device.type
+        with torch.no_grad(), torch.autocast(device, enabled=False):
+            return super().__call__(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.frozen and not name.startswith("_"):
+            raise RuntimeError(f"cannot set {name} on a frozen module: set it on the original")
+        super().__setattr__(name, value)
 
     def mixers(self) -> Iterable[nn.Module]:
         """The children that look across tokens. Only a stock one can take them packed."""

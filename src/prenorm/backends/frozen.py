@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prenorm.backends.cpu import hardware, matmul, memory
+from prenorm.backends.operator import refuse_gradients
 
 _WORTH_A_CALL = 1 << 20  # multiply-adds; measured on two cores of a Zen 4
 
@@ -27,6 +28,7 @@ class FrozenLinear(nn.Module):
 
     def dense(self, x: Tensor, gelu: bool, plus: Tensor | None) -> Tensor:
         """plus + gelu(x weight^T + bias), each step but the product being optional."""
+        refuse_gradients(x)
         if x.dtype == self.dtype == self.result and (plus is None or plus.dtype == x.dtype):
             return self.multiply(x, gelu, plus)
         out = self.multiply(x.to(self.dtype), gelu, None)

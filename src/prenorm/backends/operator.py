@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -69,6 +70,18 @@ def needs_grad(*inputs: object) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in inputs
     )
+
+
+def refuse_gradients(*inputs: object) -> None:
+    """For the parts of a frozen module, whose operators have no derivative and cannot be traced."""
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if needs_grad(*inputs) or transformed:
+        raise RuntimeError(
+            "a frozen module has no gradient, but its input asks for one: "
+            "call it under torch.no_grad(), or use the original"
+        )
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise RuntimeError("a frozen module cannot be traced or exported: use the original")
 
 
 def refuse_second_derivative(*_: object) -> None:

@@ -16,7 +16,7 @@ from benchmarks.peers import compiled_peers, eager_peers
 from benchmarks.steps import Ours, check_agreement, steps_for
 from benchmarks.timing import DEVICE, Timing, against, machine, peak_memory, race, report, table
 from benchmarks.workloads import DTYPE, ON_GPU, WORKLOADS
-from prenorm.backends.cpu import hardware, matmul
+from prenorm.kernels.cpu import matmul
 
 OURS = ("Encoder", "blocks")
 PACKED_PEERS = ("nested, compiled", "packed by hand, compiled")
@@ -58,7 +58,7 @@ def matmul_rates() -> dict[str, float]:
     rows = 16_384 if ON_GPU else 1600
     x, weight = (torch.randn(size, 3072, device=DEVICE, dtype=DTYPE) for size in (rows, 768))
     steps = {"stock": lambda _: F.linear(x, weight)}
-    if not ON_GPU and hardware.has_onednn("mkldnn._linear_pointwise"):
+    if not ON_GPU and torch.backends.mkldnn.is_available():
         packed = torch.ops.mkldnn._reorder_linear_weight(weight)
         steps["oneDNN"] = lambda _: matmul.onednn(x, packed, None, False, None)
     return {name: 2 * rows * weight.numel() / t.seconds for name, t in race(steps, 2).items()}

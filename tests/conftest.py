@@ -3,8 +3,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from prenorm.backends import cpu, frozen, stock
-from prenorm.backends.cpu import dropout, hardware, matmul, memory, tiles
+from prenorm.kernels import backend
+from prenorm.kernels.cpu import dropout, hardware, matmul, memory, tiles
+from prenorm.runtime import internals
+from prenorm.serving import linear
 from tests.support import DEVICES
 
 
@@ -33,10 +35,8 @@ def _poisoned_buffers(monkeypatch):
 @pytest.fixture
 def tuned(monkeypatch):
     """Make the tests' small inputs take the operators that large inputs take."""
-    for name in ("PACK_FROM", "TILE_FROM", "FINISH_FROM", "LINEAR_FROM", "TRAIN_FROM"):
-        monkeypatch.setattr(cpu, name, 0)
-    monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
-    monkeypatch.setattr(frozen, "_WORTH_A_CALL", 0)
+    monkeypatch.setattr(backend, "WORTH_A_SYNC", 0)
+    monkeypatch.setattr(linear, "_WORTH_A_CALL", 0)
     monkeypatch.setattr(hardware, "tuning", hardware.STOCK)
     tiles.plan.cache_clear()
     yield
@@ -49,7 +49,7 @@ def route(request, monkeypatch):
     if request.param != "default":
         request.getfixturevalue("tuned")
     if request.param in ("onednn", "pieces"):
-        if not hardware.has_onednn("mkldnn._linear_pointwise"):
+        if not internals.onednn_linear:
             pytest.skip("this torch has no oneDNN")
         monkeypatch.setattr(hardware, "tuning", hardware.Tuning(1, 1, 1))
     if request.param == "pieces":  # cut everything as finely as very large inputs are cut
@@ -61,7 +61,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(matmul, "_LEAST_ROWS", 4)
         monkeypatch.setattr(memory, "HUGE", 1)
     if request.param == "stock":  # what a device without a back end of its own runs
-        monkeypatch.setattr("prenorm.route.CPU", stock.Backend())
+        monkeypatch.setattr("prenorm.runtime.route.Cpu", backend.Backend)
     return request.param
 
 

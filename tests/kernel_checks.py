@@ -14,10 +14,12 @@ from torch import nn
 
 import prenorm
 from prenorm import Encoder, TransformerBlock, Window
-from prenorm.backends import stock
-from prenorm.backends.cuda import CUDA, dropout, flash, launch, norm
-from prenorm.route import REFERENCE
-from prenorm.selection import Cut
+from prenorm.kernels import backend, reference
+from prenorm.kernels.attention import Attention
+from prenorm.kernels.cuda import Cuda, dropout, flash, launch, norm
+from prenorm.maps.selection import Part
+from prenorm.runtime.layout import Layout
+from prenorm.runtime.route import Route
 from tests import flash_stand_in
 from tests.support import (
     assert_all_close,
@@ -47,15 +49,31 @@ def kernels(monkeypatch):
         return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
 
     monkeypatch.setattr(launch, "empty", poisoned)
-    monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
-    monkeypatch.setattr("prenorm.route.CUDA_KERNELS", True)
+    monkeypatch.setattr(backend, "WORTH_A_SYNC", 0)
+    monkeypatch.setattr("prenorm.runtime.route.CUDA_KERNELS", True)
     if INTERPRETED:
-        monkeypatch.setattr("prenorm.route.CPU", CUDA)
+        monkeypatch.setattr("prenorm.runtime.route.Cpu", Cuda)
         monkeypatch.setattr(flash, "AVAILABLE", True)
 
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
+
+
+def on(kind, batch, length, mask=None, skip_padding=True, may_pack=True):
+    """A back end for one call."""
+    layout = Layout(batch, length, mask, skip_padding)
+    if mask is not None and may_pack:
+        layout.find_tokens()
+        layout.packed = skip_padding
+    return kind(layout, torch.device(DEVICE))
+
+
+def attend_on(ours, q, k, v, **options):
+    """The output, shaped like q, and the maps, from the first kernel that accepts."""
+    attention = Attention(heads=q.shape[-2], head_size=q.shape[-1], dtype=q.dtype, **options)
+    out, maps = ours.attend(Route(ours).kernel_for(attention)[0], q, k, v, attention)
+    return out.view(q.shape), maps
 
 
 def with_gradients(function, *inputs):
@@ -80,8 +98,7 @@ def assert_as_accurate(fast, plain, exact):
 @pytest.mark.parametrize("trailing", [(5,), (3, 400), (0, 4)])
 def test_pack_and_unpack(trailing):
     mask = mask_of([4, 0, 2], 5, "holes", DEVICE)
-    layout = CUDA.layout(randn(3, 5, 1), mask, True, True)
-    plain = stock.Backend().layout(randn(3, 5, 1), mask, True, True)
+    layout, plain = on(Cuda, 3, 5, mask).layout, on(backend.Backend, 3, 5, mask).layout
     inputs = randn(3, 5, *trailing), randn(6, *trailing)
     got = with_gradients(lambda x, y: [layout.pack(x), layout.unpack(y)], *inputs)
     want = with_gradients(lambda x, y: [plain.pack(x), plain.unpack(y)], *inputs)
@@ -111,7 +128,12 @@ def test_add_norm_has_the_dtypes_of_cuda_autocast():
     before = torch.is_autocast_enabled("cuda")
     torch.set_autocast_enabled("cuda", True)  # the context manager refuses without a GPU
     try:
-        both = CUDA.add_norm(x, branch, module), CUDA.add_norm(branch, branch, module)
+        both, cuda = [], on(Cuda, 1, 3)
+        for residual in (x, branch):
+            total = cuda.stream(residual) + cuda.stream(branch)
+            with operators() as ran:
+                both.append([cuda.run(module, total).compute(), total.compute()][::-1])
+            assert "aten::add" not in ran
     finally:
         torch.set_autocast_enabled("cuda", before)
     assert [x.dtype for x in both[0]] == [torch.float32, torch.float32]
@@ -120,25 +142,29 @@ def test_add_norm_has_the_dtypes_of_cuda_autocast():
 
 @pytest.mark.parametrize("added", [False, True])
 @pytest.mark.parametrize("gelu", [False, True])
-def test_finish_draws_one_mask_forward_and_backward(gelu, added):
+def test_the_epilogue_draws_one_mask_forward_and_backward(gelu, added):
     x, seed = 3 * randn(7, 333), dropout.draw_seed(randn(1), 0.3)
-    factors = dropout.cuda_finish(torch.ones_like(x), False, 0.3, seed, None)
+    factors = dropout.cuda_epilogue(torch.ones_like(x), False, 0.3, seed, None)
     assert factors.unique().tolist() == pytest.approx([0, 1 / 0.7])
 
     def exact(x, plus):
         return [(F.gelu(x) if gelu else x) * factors + (plus if added else 0)]
 
     def fast(x, plus):
-        return [dropout.cuda_finish(x, gelu, 0.3, seed, plus)]
+        return [dropout.cuda_epilogue(x, gelu, 0.3, seed, plus)]
 
     assert_agree(fast, exact, x, randn(333, 7).T if added else None)
 
 
 def test_dropout_has_its_rate_and_independent_draws():
     ones = torch.ones(64, 1024, device=DEVICE)
-    assert not CUDA.finish(ones[:1], False, 1.0, None).any()
-    assert abs((CUDA.finish(ones, False, 0.001, None) == 0).sum() - 65.5) < 4 * 65.5**0.5
-    coins = CUDA.finish(ones, False, 0.5, None).flatten() - 1
+
+    def drop(x, p):
+        return on(Cuda, 1, len(x)).run(nn.Dropout(p), x).compute()
+
+    assert not drop(ones[:1], 1.0).any()
+    assert abs((drop(ones, 0.001) == 0).sum() - 65.5) < 4 * 65.5**0.5
+    coins = drop(ones, 0.5).flatten() - 1
     for lag in (1, 2, 4, 8, 1024):
         assert (coins * coins.roll(lag)).mean().abs() < 4 / 256
 
@@ -152,27 +178,24 @@ def test_dropout_has_its_rate_and_independent_draws():
 )
 def test_attention_and_maps(side, length, skip_padding, may_pack, window):
     mask = mask_of([0, 35], length, side, DEVICE)
-    layout = CUDA.layout(randn(2, length, 1), mask, skip_padding, may_pack)
 
-    def attend(backend, layout, qkv):
-        q, k, v = (layout.pack(qkv) if layout.packed else qkv).unbind(-3)
-        out, maps = backend.attend(q, k, v, layout, window, 0.0, Cut())
+    def attend(ours, qkv):
+        layout = ours.layout
+        out, maps = attend_on(ours, *layout.pack(qkv).unbind(-3), window=window, maps=Part())
         assert not maps[mask[:, None, None, :].expand_as(maps)].any()
-        return layout.leave(out.flatten(-2)), maps
+        return layout.zero_padding(layout.unpack(out.flatten(-2))), maps
 
-    plain = REFERENCE.layout(randn(2, length, 1), mask, skip_padding, False)
     assert_agree(
-        lambda qkv: attend(CUDA, layout, qkv),
-        lambda qkv: attend(REFERENCE, plain, qkv),
+        lambda qkv: attend(on(Cuda, 2, length, mask, skip_padding, may_pack), qkv),
+        lambda qkv: attend(on(backend.Reference, 2, length, mask, skip_padding, False), qkv),
         randn(2, length, 3, 1, 5),
     )
 
 
 def test_a_local_window_never_reads_distant_tokens():
-    layout = CUDA.layout(randn(1, 160, 1), None, True, True)
     q, k, v = randn(3, 1, 160, 1, 4)
     v[:, 0] = v[:, -1] = torch.nan  # even with a weight of 0, these would show
-    out, _ = CUDA.attention(q, k, v, layout, Window(4, 4), 0.0, False)
+    out, _ = attend_on(on(Cuda, 1, 160), q, k, v, window=Window(4, 4))
     assert out[:, 64:96].isfinite().all()
 
 
@@ -181,24 +204,25 @@ def test_a_local_window_never_reads_distant_tokens():
 )
 def test_attention_draws_one_mask_forward_and_backward(dtype, window):
     """With the identity for values, the output is the map after dropout."""
-    layout = CUDA.layout(randn(2, 48, 1), mask_of([5, 45], 48, "holes", DEVICE), True, True)
+    mask = mask_of([5, 45], 48, "holes", DEVICE)
+    cuda, layout = on(Cuda, 2, 48, mask), on(backend.Backend, 2, 48, mask).layout
     q, k, v = randn(3, 50, 2, 48, dtype=dtype)
-    identity = F.one_hot(layout.index % 48, 48).to(dtype)[:, None].expand(-1, 2, -1)
+    identity = F.one_hot(layout.places % 48, 48).to(dtype)[:, None].expand(-1, 2, -1)
 
-    def attend(q, k, v, need_maps=False):
+    def attend(q, k, v, maps=None):
         torch.manual_seed(1)
-        return CUDA.attention(q, k, v, layout, window, 0.25, need_maps)
+        return attend_on(cuda, q, k, v, window=window, dropout_p=0.25, maps=maps)
 
-    dropped, maps = attend(q, k, identity, True)
-    kept = stock.heads_first(dropped, layout) != 0
+    dropped, maps = attend(q, k, identity, Part())
+    kept = reference.by_head(dropped, layout) != 0
     assert abs(kept[maps > 0].float().mean() - 0.75) < 0.03
     assert not torch.equal(kept[:, 0], kept[:, 1])
 
     def formula(*qkv):
-        padded = prenorm.layout.Layout(2, 48, layout.mask, True, layout.index)
-        q, k, v = (stock.heads_first(x, padded) for x in qkv)
-        maps = prenorm.formulas.probabilities(q, k, padded, window)
-        return [padded.pack((maps * kept / 0.75 @ v).transpose(1, 2))]
+        q, k, v = (reference.by_head(x, layout) for x in qkv)
+        attention = Attention(heads=2, head_size=48, dtype=dtype, window=window)
+        maps = reference.probabilities(q, k, attention, layout)
+        return [layout.pack((maps * kept / 0.75 @ v).transpose(1, 2))]
 
     assert_as_accurate(
         with_gradients(lambda *qkv: attend(*qkv)[:1], q, k, v),

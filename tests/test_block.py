@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import prenorm
-from prenorm import Encoder, MultiHeadSelfAttention, Select, TransformerBlock, checks
+from prenorm import Encoder, MultiHeadSelfAttention, Select, TransformerBlock
+from prenorm.runtime import checks
 from tests.support import assert_all_close, mask_of, shaken
 
 

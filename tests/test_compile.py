@@ -76,7 +76,7 @@ def test_inductor_keeps_the_tuned_operators(fullgraph):
         assert_all_close([compiled(x, mask)[0]], [encoder(x, mask)[0]])
         with operators() as ran:
             compiled(x, mask)
-    assert {"prenorm::tiled_attention", "prenorm::fused_linear"} <= ran
+    assert {"prenorm::tiled_attention", "prenorm::linear"} <= ran
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
@@ -118,7 +118,7 @@ def samples():
     mask, seed, keep = mask_of([4, 2], 4), torch.tensor(7), torch.ones(24, dtype=torch.uint8)
     settings = mask, seed, True, 1, None, 0.2
     return {
-        "real_index": (mask,),
+        "real_places": (mask,),
         "linear": (leaf(2, 3, 4), leaf(5, 4), leaf(5)),
         "fused_linear": (data(6, 4), data(5, 4), None, True, data(6, 5)),
         "weight_gradient": (data(6, 5), data(6, 4)),

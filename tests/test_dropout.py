@@ -8,13 +8,14 @@ from torch.utils.checkpoint import checkpoint
 
 import prenorm
 from prenorm import Encoder, MultiHeadSelfAttention, TransformerBlock
-from prenorm.backends.cpu import Cpu
+from prenorm.kernels.cpu import Cpu
+from prenorm.runtime.layout import Layout
 from tests.support import assert_all_close, mask_of, operators, results, shaken
 
 
 def dropped(p, count=1 << 21):
     with operators() as ran:
-        out = Cpu().finish(torch.ones(count), False, p, None)
+        out = Cpu(Layout(1, count), torch.device("cpu")).run(torch.nn.Dropout(p), torch.ones(count))
     assert "aten::bernoulli_" not in ran
     return out
 

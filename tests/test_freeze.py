@@ -13,9 +13,10 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from prenorm import Encoder, Select, TransformerBlock, explain, freeze, graphs
-from prenorm.backends.cpu import hardware
-from prenorm.backends.frozen import Int8Linear
+from prenorm import Encoder, Select, TransformerBlock, explain, freeze
+from prenorm.kernels.cpu import hardware
+from prenorm.serving import graphs
+from prenorm.serving.linear import Int8Linear
 from tests.support import as_list, assert_all_close, mask_of, operators, shaken, variant
 from tests.test_routes import random_case
 
@@ -93,8 +94,8 @@ def test_empty_input(precision, lengths, length, route):
 def test_int8_does_not_saturate_without_vnni():
     script = """
 import torch
-from prenorm.backends.cpu import hardware
-from prenorm.backends.frozen import Int8Linear
+from prenorm.kernels.cpu import hardware
+from prenorm.serving.linear import Int8Linear
 hardware.CAPABILITIES = {"avx2": True}
 linear = torch.nn.Linear(256, 64, bias=False)
 torch.nn.init.ones_(linear.weight)

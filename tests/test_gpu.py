@@ -11,10 +11,11 @@ triton = pytest.importorskip("triton")
 
 import prenorm  # noqa: E402
 from prenorm import Encoder, TransformerBlock  # noqa: E402
-from prenorm.backends import stock  # noqa: E402
-from prenorm.backends.cuda import CUDA  # noqa: E402
+from prenorm.kernels import backend  # noqa: E402
+from prenorm.kernels.cuda import Cuda  # noqa: E402
+from prenorm.maps.selection import Part  # noqa: E402
 from tests.kernel_checks import *  # noqa: E402, F403
-from tests.kernel_checks import assert_as_accurate  # noqa: E402
+from tests.kernel_checks import assert_as_accurate, attend_on, on  # noqa: E402
 from tests.support import (  # noqa: E402
     assert_matches_reference,
     exact_results,
@@ -23,7 +24,7 @@ from tests.support import (  # noqa: E402
     shaken,
 )
 
-WORTH_A_SYNC = stock.WORTH_A_SYNC  # as it is before the `kernels` fixture lowers it
+WORTH_A_SYNC = backend.WORTH_A_SYNC  # as it is before the `kernels` fixture lowers it
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -66,9 +67,8 @@ def test_maps_of_more_than_two_billion_elements():
         pytest.skip("needs 12 GiB of free memory")
     length, heads = 8192, 17
     mask = mask_of([length, 300], length, "left", "cuda")
-    layout = CUDA.layout(mask[..., None], mask, True, True)
     q, k = torch.randn(2, length + 300, heads, 16, dtype=torch.float16, device="cuda")
-    _, maps = CUDA.attention(q.requires_grad_(), k, k, layout, None, 0.0, True)
+    _, maps = attend_on(on(Cuda, 2, length, mask), q.requires_grad_(), k, k, maps=Part())
     assert maps.numel() > 1 << 31 and not maps[-1, -1, :-300].any()
     got = maps[-1, -1, -300:, -300:]
 
@@ -90,7 +90,7 @@ def test_one_sync_with_a_mask_and_none_without(dtype):
 
 
 def test_a_short_batch_is_not_packed_and_never_waits(monkeypatch):
-    monkeypatch.setattr(stock, "WORTH_A_SYNC", WORTH_A_SYNC)
+    monkeypatch.setattr(backend, "WORTH_A_SYNC", WORTH_A_SYNC)
     encoder, x, mask = case([12, 16], 16, torch.float32)
     assert not prenorm.explain(encoder, x, mask).packed
     assert_matches_reference(encoder, x, mask, need_weights=True)
@@ -153,7 +153,7 @@ def test_a_device_that_is_not_the_current_one(dtype):
 def test_a_cuda_graph_follows_the_mask_and_redraws_its_dropout(monkeypatch):
     encoder, x, mask = case([70, 31], 70)
     encoder.train()
-    monkeypatch.setattr(stock, "_capturing", lambda _: True)  # warm up the kernels of that route
+    monkeypatch.setattr(backend, "_capturing", lambda _: True)  # warm up the kernels of that route
     encoder(x, mask)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out, _ = encoder(x, mask)

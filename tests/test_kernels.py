@@ -12,17 +12,18 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from prenorm import Encoder, route  # noqa: E402
-from prenorm.backends import stock  # noqa: E402
-from prenorm.backends.cuda import CUDA, flash, launch  # noqa: E402
+from prenorm import Encoder  # noqa: E402
+from prenorm.kernels import backend  # noqa: E402
+from prenorm.kernels.cuda import Cuda, flash, launch  # noqa: E402
+from prenorm.runtime import route  # noqa: E402
 from tests.support import mask_of, python, results  # noqa: E402
 
 KERNELS = {
     "_gather",
     "_add_norm",
     "_add_norm_backward",
-    "_finish",
-    "_finish_backward",
+    "_epilogue",
+    "_epilogue_backward",
     "_attention",
     "_maps",
     "_query_gradient",
@@ -59,8 +60,8 @@ def compile_for(monkeypatch):
         )
         monkeypatch.setattr(launch, "launch", warm_up)
         monkeypatch.setattr(flash, "AVAILABLE", False)
-        monkeypatch.setattr(stock, "WORTH_A_SYNC", 0)
-        monkeypatch.setattr(route, "CPU", CUDA)
+        monkeypatch.setattr(backend, "WORTH_A_SYNC", 0)
+        monkeypatch.setattr(route, "Cpu", Cuda)
         return compiled.values()
 
     return start
@@ -83,12 +84,12 @@ def test_every_kernel_compiles_once_for_all_batches(capability, dtype, compile_f
     for binary in compiled:
         assert "tf32" not in binary.asm["ptx"]
         assert binary.metadata.shared <= 99 << 10  # the least that a card from sm_80 on has
-        if binary.name in ("_gather", "_add_norm", "_finish", "_finish_backward", "_maps"):
+        if binary.name in ("_gather", "_add_norm", "_epilogue", "_epilogue_backward", "_maps"):
             assert "st.global.v" in binary.asm["ptx"], f"{binary.name} stores one element at a time"
 
 
 def test_the_kernels_are_opt_in_and_not_imported_with_the_package():
-    check = "assert prenorm.route.CUDA_KERNELS and 'triton' not in sys.modules"
+    check = "assert prenorm.runtime.route.CUDA_KERNELS and 'triton' not in sys.modules"
     python("-c", f"import sys, prenorm; {check}", PRENORM_CUDA_KERNELS="1")
     assert route.CUDA_KERNELS is (os.environ.get("PRENORM_CUDA_KERNELS") == "1")
 
@@ -106,11 +107,11 @@ def test_the_kernels_are_opt_in_and_not_imported_with_the_package():
 def test_the_stock_route_says_why_it_stands_in(installed, capability, dtype, reason, monkeypatch):
     x = SimpleNamespace(is_cuda=True, is_cpu=False, device=torch.device("cuda", 0), dtype=dtype)
     monkeypatch.setattr(route, "CUDA_KERNELS", False)
-    assert route._accelerator(x) is route.STOCK
+    assert route._backend_for(x) == (backend.Backend, None)
     monkeypatch.setattr(route, "CUDA_KERNELS", True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     if not installed:
         monkeypatch.setitem(sys.modules, "triton", None)
-    backend = route._accelerator(x)
-    assert backend.name == ("stock" if reason else "cuda")
-    assert reason is None or reason in backend.caveat
+    chosen, why = route._backend_for(x)
+    assert chosen.name == ("stock" if reason else "cuda")
+    assert reason is None or reason in why

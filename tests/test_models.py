@@ -14,7 +14,7 @@ from PIL import Image
 from torch.overrides import TorchFunctionMode
 
 import prenorm
-from prenorm.backends.cpu import hardware
+from prenorm.kernels.cpu import hardware
 from prenorm.pretrained import load, save
 from tests.test_pretrained import assert_close, assert_matches, encode, logits_of
 

@@ -8,7 +8,6 @@ from torch import nn
 
 import prenorm
 from prenorm import Encoder, MultiHeadSelfAttention, Select, TransformerBlock, Window
-from prenorm.backends.cpu import hardware
 from tests.support import (
     assert_matches_reference,
     exact_results,
@@ -90,10 +89,10 @@ def test_each_forced_route_is_taken(route):
     encoder, x, mask = Encoder(1, 16, 2, 32), torch.randn(3, 7, 16), mask_of([7, 2, 4], 7)
     with operators() as ran:
         results(encoder, x, mask)
-    assert prenorm.explain(encoder, x, mask).packed == (route != "default")
+    assert prenorm.explain(encoder, x, mask).packed
     assert ("mkldnn::_linear_pointwise" in ran) == (route in ("onednn", "pieces"))
     for name in ("tiled_attention_backward", "finish_backward", "weight_gradient"):
-        assert (f"prenorm::{name}" in ran) == (route not in ("default", "stock"))
+        assert (f"prenorm::{name}" in ran) == (route != "stock")
 
 
 @pytest.mark.parametrize("skip_padding", [False, True])
@@ -154,18 +153,6 @@ def test_second_derivatives_are_right_or_name_the_way_out(route, device):
         torch.testing.assert_close(curvature(), expected, rtol=1e-4, atol=1e-4)
     except RuntimeError as error:
         assert "reference()" in str(error)
-
-
-def test_the_matmul_is_chosen_from_capabilities(monkeypatch):
-    monkeypatch.setattr(hardware, "has_onednn", lambda *_: True)
-    zen3 = {"sse4a": True, "avx2": True}
-    zen4 = zen3 | {"avx512_f": True}
-    assert hardware.choose(zen3) is hardware.STOCK
-    assert hardware.choose(zen4) is hardware.ZEN4
-    assert hardware.choose(zen4 | {"avx512_vp2intersect": True}) is hardware.ZEN5
-    assert hardware.choose({"avx512_f": True}) is hardware.STOCK
-    monkeypatch.setattr(hardware, "has_onednn", lambda *_: False)
-    assert hardware.choose(zen4) is hardware.STOCK
 
 
 def test_switching_onednn_off_is_respected(route, monkeypatch):

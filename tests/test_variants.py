@@ -20,7 +20,7 @@ from prenorm import (
     feed_forward,
     from_torch,
 )
-from prenorm.backends.cpu import tiles
+from prenorm.kernels.cpu import tiles
 from tests.support import assert_all_close, assert_matches_reference, mask_of, results, shaken
 
 

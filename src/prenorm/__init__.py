@@ -1,19 +1,20 @@
 """The pre-norm Transformer encoder block: fast on padded batches, with its attention in view."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from prenorm.attention import MultiHeadSelfAttention
-from prenorm.attribution import relevance, rollout
 from prenorm.block import PostNormBlock, TransformerBlock
 from prenorm.conversion import from_torch
 from prenorm.encoder import Encoder
-from prenorm.explanation import Explanation, explain
-from prenorm.freezing import Frozen, freeze
+from prenorm.maps.attribution import relevance, rollout
+from prenorm.maps.selection import Select
 from prenorm.parts import Gated, LayerScale, Rotary, StochasticDepth, feed_forward
 from prenorm.pooling import pool
-from prenorm.route import reference
-from prenorm.selection import Select
+from prenorm.runtime.context import reference
+from prenorm.runtime.explanation import Explanation, explain
+from prenorm.serving.freezing import Frozen, freeze
 from prenorm.window import Window
 
 __version__ = "0.1.0"
@@ -40,6 +41,9 @@ __all__ = [
     "relevance",
     "rollout",
 ]
+
+# A pickled model that holds a `Select` names it by this path.
+sys.modules["prenorm.selection"] = sys.modules[Select.__module__]
 
 
 def __getattr__(name: str) -> ModuleType:

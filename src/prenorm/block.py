@@ -1,17 +1,18 @@
 """The Transformer encoder block, pre-norm and post-norm."""
 
-from collections.abc import Iterable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from prenorm.attention import MultiHeadSelfAttention, attend
-from prenorm.checks import check_input, check_maps_fit
-from prenorm.ops import add_norm, run
+from prenorm.attention import MultiHeadSelfAttention
+from prenorm.kernels.backend import Stream
+from prenorm.layer import Layer
+from prenorm.maps.selection import Select
 from prenorm.parts import Device, feed_forward
-from prenorm.route import Layer, Route, choose, stock
-from prenorm.selection import Select
+from prenorm.runtime.call import Call
+from prenorm.runtime.modules import inlined
+from prenorm.runtime.request import Request
 
 
 class Block(Layer):
@@ -87,33 +88,22 @@ class Block(Layer):
             head_mask: (H,), a factor for the output of each head.
             skip_padding: overrides the block's own setting for this call.
         """
-        check_input(x, padding_mask, self.d_model)
-        check_maps_fit(x, [(need_weights, self.num_heads)])
         skip_padding = self.skip_padding if skip_padding is None else skip_padding
-        route = choose(self, x, padding_mask, skip_padding)
-        x, weights = self.compute(route.layout.enter(x), route, need_weights, head_mask)
-        return route.layout.leave(x), weights
+        call = self.start(x, padding_mask, skip_padding, Request(need_weights, head_mask))
+        out, weights = self.compute(call.enter(x, normalized=False), call)
+        return call.leave(out), call.maps(weights)
 
-    def compute(
-        self, x: Tensor, route: Route, need_weights: bool | Select, head_mask: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The forward pass on a stream that is laid out already."""
+    def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
+        """The block's formula. `call(child, x)` is `child(x)`, on the fastest operators."""
         raise NotImplementedError
-
-    def mixers(self) -> Iterable[nn.Module]:
-        return (self.attn,)
 
     def extra_repr(self) -> str:
         return f"skip_padding={self.skip_padding}"
 
 
-@stock
+@inlined
 class TransformerBlock(Block):
     """The pre-norm block.
-
-        a, weights = attn(norm1(x))
-        x = x + a
-        x = x + ffn(norm2(x))
 
     Args:
         d_model: the width D of the input and the output.
@@ -123,26 +113,17 @@ class TransformerBlock(Block):
         skip_padding: compute real tokens only, and return zeros at padded positions.
     """
 
-    def compute(
-        self, x: Tensor, route: Route, need_weights: bool | Select, head_mask: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        a, weights = attend(self.attn, run(self.norm1, x, route), route, need_weights, head_mask)
-        x, normed = add_norm(x, a, self.norm2, route)
-        return run(self.ffn, normed, route, plus=x), weights
+    def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
+        a, weights = call.attend(self.attn, call(self.norm1, x))
+        x = x + a
+        return x + call(self.ffn, call(self.norm2, x)), weights
 
 
-@stock
+@inlined
 class PostNormBlock(Block):
-    """The block of the first Transformer and of BERT, with the arguments of `TransformerBlock`.
+    """The block of the first Transformer and of BERT, with the arguments of `TransformerBlock`."""
 
-    a, weights = attn(x)
-    x = norm1(x + a)
-    x = norm2(x + ffn(x))
-    """
-
-    def compute(
-        self, x: Tensor, route: Route, need_weights: bool | Select, head_mask: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        a, weights = attend(self.attn, x, route, need_weights, head_mask)
-        _, x = add_norm(x, a, self.norm1, route)
-        return run(self.norm2, run(self.ffn, x, route, plus=x), route), weights
+    def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
+        a, weights = call.attend(self.attn, x)
+        x = call(self.norm1, x + a)
+        return call(self.norm2, x + call(self.ffn, x)), weights

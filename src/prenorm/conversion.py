@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from prenorm.attention import MultiHeadSelfAttention
 from prenorm.block import Block, PostNormBlock, TransformerBlock
-from prenorm.copying import copy_of, hooks_of
+from prenorm.copying import copy_of
 from prenorm.encoder import Encoder
+from prenorm.runtime.internals import hooks_of
 
 _ACTIVATIONS: dict[Callable[..., Tensor], type[nn.Module]] = {
     F.relu: nn.ReLU,

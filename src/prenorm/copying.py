@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from prenorm.runtime.internals import hooks_of
+
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -21,13 +23,3 @@ def copy_of(model: Module) -> Module:
             if id(getattr(hook, "__self__", hook)) not in inside:
                 copied[id(hook)] = hook
     return copy.deepcopy(model, copied)
-
-
-def hooks_of(module: nn.Module) -> list[Any]:
-    """Those that fire when it is called, or in the backward pass of that call."""
-    return [
-        *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
-        *module._backward_pre_hooks.values(),
-        *module._backward_hooks.values(),
-    ]

@@ -1,20 +1,21 @@
 """A stack of blocks that packs its tokens once."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from prenorm.attention import accepts
 from prenorm.block import Block, TransformerBlock
-from prenorm.checks import check_head_mask, check_input, check_maps_fit, check_sizes
-from prenorm.ops import run
+from prenorm.kernels.backend import Stream
+from prenorm.layer import Layer, first_layer
+from prenorm.maps.selection import Select, per_layer
 from prenorm.parts import Device
-from prenorm.route import Layer, Route, choose, repeatable, under_transform
-from prenorm.selection import Select, per_layer
+from prenorm.runtime import internals
+from prenorm.runtime.call import Call
+from prenorm.runtime.checkpointing import checkpoint
+from prenorm.runtime.checks import check_head_mask, check_sizes
+from prenorm.runtime.request import Request
 
 
 class Encoder(Layer):
@@ -84,7 +85,9 @@ class Encoder(Layer):
         self.skip_padding, self.checkpoint = skip_padding, checkpoint
         if not self.blocks:
             raise ValueError("an encoder needs at least one block; got none")
-        widths = {module.d_model for module in self.modules() if isinstance(module, Block)}
+        widths = {
+            part.d_model for part in self.modules() if isinstance(part, Block) and part.d_model
+        }
         if len(widths) > 1:
             raise ValueError(f"the blocks of an encoder share one d_model; got {sorted(widths)}")
         self.d_model = widths.pop() if widths else None
@@ -105,79 +108,44 @@ class Encoder(Layer):
             need_weights: whether to return the maps, or a `Select` for part of them.
             head_mask: (L, H), a factor for the output of each head.
         """
-        check_input(x, padding_mask, self.d_model)
-        blocks = self.blocks
-        asked = per_layer(need_weights, len(blocks))
-        if need_weights or head_mask is not None:
-            heads = [0 if inner is None else inner.num_heads for inner in map(_block_in, blocks)]
-            check_maps_fit(x, zip(asked, heads, strict=True))
-            check_head_mask(head_mask, (len(blocks), max(heads)))
-        route = choose(self, x, padding_mask, self.skip_padding)
-        x, maps = self.compute(route.layout.enter(x), route, asked, head_mask, padding_mask)
-        return route.layout.leave(x), maps if need_weights else None
+        call = self.start(x, padding_mask, self.skip_padding, Request(need_weights, head_mask))
+        out, maps = self.compute(call.enter(x, normalized=False), call)
+        return call.leave(out), [call.maps(each) for each in maps] if need_weights else None
 
-    def compute(
-        self,
-        x: Tensor,
-        route: Route,
-        asked: list[bool | Select],
-        head_mask: Tensor | None,
-        padding_mask: Tensor | None,
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """The forward pass on a stream that is laid out already."""
+    def compute(self, x: Stream, call: Call) -> tuple[Stream, list[Stream | None]]:
         maps = []
-        for layer, block in enumerate(self.blocks):
-            step = functools.partial(_run_block, block, route, padding_mask, asked[layer])
-            factors = None if head_mask is None else head_mask[layer]
-            if self.checkpoint and torch.is_grad_enabled() and not under_transform():
-                again = step if torch.compiler.is_compiling() else repeatable(step)
-                x, weights = torch.utils.checkpoint.checkpoint(
-                    again, x, factors, use_reentrant=False
-                )
-            else:
-                x, weights = step(x, factors)
+        for block, its_call in self.calls(call):
+            x, weights = self._run(block, x, its_call)
             maps.append(weights)
-        return x if self.norm is None else run(self.norm, x, route), maps
+        return call(self.norm, x), maps
 
-    def mixers(self) -> Iterable[nn.Module]:
-        return self.blocks
+    def calls(self, call: Call) -> Iterator[tuple[nn.Module, Call]]:
+        """Each block, with its share of what the call asks for."""
+        request, blocks = call.request, self.blocks
+        asked, factors = per_layer(request.need_weights, len(blocks)), request.head_mask
+        if factors is not None:
+            check_head_mask(factors, (len(blocks), max(heads or 0 for heads in self._heads())))
+        for layer, block in enumerate(blocks):
+            own = None if factors is None else factors[layer]
+            yield block, call.asking(request._replace(need_weights=asked[layer], head_mask=own))
+
+    def _run(self, block: nn.Module, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
+        if not (self.checkpoint and torch.is_grad_enabled()) or internals.under_transform():
+            return call.block(block, x)
+
+        def run(x: Tensor) -> tuple[Tensor, Tensor | None]:
+            out, weights = call.block(block, call.backend.stream(x))
+            return call.backend.tensor(out), call.maps(weights)
+
+        out, weights = checkpoint(block, run, call.backend.tensor(x))
+        return call.backend.stream(out), weights
+
+    def maps_asked(self, need_weights: bool | Select) -> Iterable[tuple[bool | Select, int | None]]:
+        return zip(per_layer(need_weights, len(self.blocks)), self._heads(), strict=True)
+
+    def _heads(self) -> list[int | None]:
+        """The number of heads in each block, where it is known."""
+        return [getattr(first_layer(block), "num_heads", None) for block in self.blocks]
 
     def extra_repr(self) -> str:
         return f"skip_padding={self.skip_padding}, checkpoint={self.checkpoint}"
-
-
-def _run_block(
-    block: nn.Module,
-    route: Route,
-    padding_mask: Tensor | None,
-    need_weights: bool | Select,
-    x: Tensor,
-    head_mask: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    if isinstance(block, Block) and not route.obstacle:
-        return block.compute(x, route, need_weights, head_mask)
-    # Hooks, such as those of FSDP2, expect a real call. The block then packs for itself.
-    options: dict[str, object] = {} if head_mask is None else {"head_mask": head_mask}
-    layout, inner = route.layout, _block_in(block)
-    agrees = inner is not None and inner.skip_padding == layout.skip_padding
-    if inner is not None and not agrees:
-        if agrees := accepts(block, "skip_padding"):
-            options["skip_padding"] = layout.skip_padding
-        elif inner.skip_padding:
-            raise ValueError(
-                f"the encoder has skip_padding=False, but {type(block).__name__} skips its padding "
-                "and its forward takes no skip_padding=; build the block with skip_padding=False"
-            )
-    x, weights = block(x, padding_mask, need_weights=need_weights, **options)
-    if agrees or weights is None:
-        return x, weights
-    rows = need_weights.rows if isinstance(need_weights, Select) else None
-    return x, layout.blank_rows(weights, rows)
-
-
-def _block_in(module: nn.Module) -> Block | None:
-    """The block itself, or the one that a wrapper holds."""
-    if isinstance(module, Block):
-        return module
-    found = [child for child in module.modules() if isinstance(child, Block)]
-    return found[0] if found else None

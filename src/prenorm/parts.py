@@ -1,14 +1,14 @@
 """Small parts from which variants of the block are put together."""
 
 from collections.abc import Callable
-from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from prenorm.checks import check_rate, check_sizes
-from prenorm.layout import Layout
-from prenorm.route import stock
+from prenorm.runtime.checks import check_rate, check_sizes
+from prenorm.runtime.internals import Convertible
+from prenorm.runtime.layout import Layout
+from prenorm.runtime.modules import inlined
 
 Device = torch.device | str | int | None
 
@@ -80,8 +80,20 @@ class LayerScale(nn.Module):
         return x * self.weight
 
 
-@stock
-class StochasticDepth(nn.Module):
+class Positional(nn.Module):
+    """A part that needs to know where each token stands: its sequence, or its position."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """For a padded batch, (B, T, ...)."""
+        return self.compute(x, Layout(x.shape[0], x.shape[1]))
+
+    def compute(self, x: Tensor, layout: Layout) -> Tensor:
+        """For the stream of any layout."""
+        raise NotImplementedError
+
+
+@inlined
+class StochasticDepth(Positional):
     """In training, zeroes each sequence with probability `p`, and scales the others to match."""
 
     def __init__(self, p: float) -> None:
@@ -95,19 +107,19 @@ class StochasticDepth(nn.Module):
                 f"StochasticDepth drops whole sequences, so it needs (B, T, D); got {(*x.shape,)}. "
                 "In a block that packs its tokens, put it directly in an nn.Sequential."
             )
-        return self.drop(x, Layout(x.shape[0], x.shape[1], None, False))
+        return super().forward(x)
 
-    def drop(self, x: Tensor, layout: Layout) -> Tensor:
+    def compute(self, x: Tensor, layout: Layout) -> Tensor:
         if not self.training or not self.p:
             return x
-        return x * layout.per_sequence(nn.functional.dropout(x.new_ones(layout.batch), self.p))
+        return x * layout.per_sequence(nn.functional.dropout(x.new_ones(layout.batch, 1), self.p))
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
 
 
-@stock
-class Rotary(nn.Module):
+@inlined
+class Rotary(Positional, Convertible):
     """Rotary positions: channels i and i + d/2 of a head turn by `position * frequencies[i]`.
 
     `frequencies[i]` is `base ** (-2 i / d)`. It is a buffer, so a checkpoint can set its own, and
@@ -135,29 +147,23 @@ class Rotary(nn.Module):
         )
         self.frequencies.copy_(1 / self.base ** (steps / self.head_size))
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Turn (B, T, H, d) queries or keys."""
-        return self.turn(x, Layout(x.shape[0], x.shape[1], None, False))
-
-    def turn(self, x: Tensor, layout: Layout) -> Tensor:
-        """The same for (B, T, H, d) or packed (N, H, d)."""
+    def compute(self, x: Tensor, layout: Layout) -> Tensor:
+        """Turn queries or keys, (..., H, d)."""
         precise = torch.promote_types(x.dtype, torch.float32)
         angles = (
             torch.arange(layout.length, device=x.device, dtype=precise)[:, None] * self.frequencies
         )
         cos, sin = angles.cos(), angles.sin()
         table = torch.stack([cos, cos, -sin, sin], dim=1).view(layout.length, 2, self.head_size)
-        table = layout.per_position(table, packed=x.dim() == 3)
+        table = layout.per_position(table)
         swapped = torch.cat(x.chunk(2, dim=-1)[::-1], dim=-1)
         return torch.addcmul(x * table[:, :1], swapped, table[:, 1:]).to(x.dtype)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def convert(self, tensors: Callable[[], object]) -> None:
         exact = self.frequencies
-        parent: Any = super()
-        parent._apply(fn, recurse)
+        tensors()
         if self.frequencies.element_size() < 4:  # an error here is multiplied by the position
             self.frequencies = exact.to(self.frequencies.device)
-        return self
 
     def extra_repr(self) -> str:
         return f"head_size={self.head_size}, base={self.base}"

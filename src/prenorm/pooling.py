@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from prenorm.checks import check_input
+from prenorm.runtime.checks import check_input
 
 
 def pool(

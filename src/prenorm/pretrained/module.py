@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from prenorm.encoder import Encoder
+from prenorm.maps.selection import Select
 from prenorm.pretrained.table import Family
-from prenorm.selection import Select
 
 
 class Pretrained(nn.Module):

@@ -1,0 +1,1 @@
+"""The arithmetic: once as plain formulas, and again, faster, for each kind of device."""

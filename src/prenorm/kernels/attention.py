@@ -1,0 +1,63 @@
+"""One record describes an attention, and a kernel either runs that record or says why not.
+
+To add an option, give the record a field with a default, and teach it to `reference.py`. Every
+other kernel refuses it until it lists the field among its `options`.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prenorm.maps.selection import Part
+from prenorm.runtime.layout import Layout
+from prenorm.window import Window
+
+
+class Attention(NamedTuple):
+    """dropout(softmax(scale q k^T)) v for each head, over the real keys that a query may see."""
+
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    # The options: a default of None means that there is nothing to do.
+    window: Window | None = None
+    dropout_p: float | None = None
+    maps: Part | None = None
+    """Which of the probabilities to return."""
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.head_size**-0.5)
+
+    @property
+    def whole_maps(self) -> bool:
+        return self.maps is not None and self.maps.whole
+
+
+_OPTIONS = tuple(Attention._field_defaults)
+
+
+class Kernel:
+    """One way to compute an `Attention`."""
+
+    name: str
+    options: tuple[str, ...] = _OPTIONS
+    """Those that it implements."""
+
+    def refuses(self, attention: Attention, layout: Layout) -> str | None:
+        """Why it cannot run this attention, as the rest of a sentence that starts with its name."""
+        for option in _OPTIONS:
+            if option not in self.options and getattr(attention, option) is not None:
+                return f"has no {option}"
+        return None
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+    ) -> tuple[Tensor, Tensor | None]:
+        """q, k, v (..., H, d) -> the output (..., H, d), and the maps (B, heads, rows, T).
+
+        The leading dimensions are the stream's: (N,) or (B, T).
+        """
+        raise NotImplementedError

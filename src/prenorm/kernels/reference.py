@@ -1,0 +1,101 @@
+"""Attention as it is written in the textbook. Every other kernel is tested against this."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prenorm.kernels.attention import Attention, Kernel
+from prenorm.maps.selection import Indices, Part, take
+from prenorm.runtime.layout import Layout
+
+
+class Formulas(Kernel):
+    """On the padded batch. The output is computed from the maps that are returned."""
+
+    name = "softmax written out"
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k, v = by_head(q, layout), by_head(k, layout), by_head(v, layout)
+        weights, maps = probabilities(q, k, attention, layout), None
+        if (part := attention.maps) is not None:
+            maps = part.of(weights)
+            weights = weights if part.whole or part.average else _put_back(maps, weights, part)
+        if attention.dropout_p:
+            weights = F.dropout(weights, attention.dropout_p)
+        return layout.pack((weights @ v).transpose(1, 2)), maps
+
+
+def by_head(x: Tensor, layout: Layout) -> Tensor:
+    """The stream's (..., H, d) -> (B, H, T, d)."""
+    return layout.unpack(x).transpose(1, 2)
+
+
+def probabilities(
+    q: Tensor,
+    k: Tensor,
+    attention: Attention,
+    layout: Layout,
+    heads: Indices = None,
+    rows: Indices = None,
+) -> Tensor:
+    """The softmax of the scores: (B, H, T, d) twice -> (B, heads, rows, T)."""
+    q, k = take(take(q, 1, heads), 2, rows), take(k, 1, heads)
+    scores = (q * attention.score_scale) @ k.mT
+    hidden = hidden_keys(attention, layout, q.device, heads, rows)
+    if hidden is None:
+        return scores.softmax(-1, dtype=scores.dtype)
+    if layout.skip_padding and layout.mask is not None:
+        hidden = hidden | take(layout.mask, 1, rows)[:, None, :, None]
+    # The softmax of a row of -inf is NaN, so a query that sees no key gets finite scores instead.
+    low = torch.where(hidden.all(-1, keepdim=True), 0, -torch.inf).to(scores.dtype)
+    return torch.where(hidden, low, scores).softmax(-1, dtype=scores.dtype).masked_fill(hidden, 0)
+
+
+def hidden_keys(
+    attention: Attention,
+    layout: Layout,
+    device: torch.device,
+    heads: Indices = None,
+    rows: Indices = None,
+    columns: Indices = None,
+) -> Tensor | None:
+    """True where a query may not see a key. It broadcasts to (B, heads, rows, columns)."""
+    reasons = []
+    if layout.mask is not None:
+        reasons.append(take(layout.mask, 1, columns)[:, None, None, :])
+    if attention.window is not None:
+        positions = torch.arange(layout.length, device=device)
+        far = attention.window.hides(take(positions, 0, rows), take(positions, 0, columns))
+        reasons.append(far[None, None])
+    hidden = None
+    for reason in reasons:
+        hidden = reason if hidden is None else hidden | reason
+    return hidden
+
+
+def chosen_maps(q: Tensor, k: Tensor, attention: Attention, layout: Layout) -> Tensor | None:
+    """For a kernel that has not computed the maps itself. Only the chosen part is computed."""
+    if (part := attention.maps) is None:
+        return None
+    q, k = by_head(q, layout), by_head(k, layout)
+    if not part.average:
+        return probabilities(q, k, attention, layout, part.heads, part.rows)
+    # Head by head, so that the memory is that of the result.
+    heads = part.heads or range(attention.heads)
+    precise = torch.promote_types(q.dtype, torch.float32)
+    total = torch.zeros((), dtype=precise, device=q.device)
+    for head in heads:
+        maps = probabilities(q, k, attention, layout, slice(head, head + 1), part.rows)
+        total = total + maps.to(precise)
+    return (total / len(heads)).to(maps.dtype)
+
+
+def _put_back(chosen: Tensor, maps: Tensor, part: Part) -> Tensor:
+    """The same maps, but computed from `chosen`, so that it has a gradient."""
+    if any(indices and len(set(indices)) < len(indices) for indices in (part.heads, part.rows)):
+        return maps  # an entry that was chosen twice has no single gradient
+    batch, heads, rows = (torch.arange(size, device=maps.device) for size in maps.shape[:3])
+    heads, rows = take(heads, 0, part.heads), take(rows, 0, part.rows)
+    return maps.index_put((batch[:, None, None], heads[:, None], rows), chosen)

@@ -1,0 +1,43 @@
+"""Attention on PyTorch's `scaled_dot_product_attention`, for the padded batch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prenorm.kernels import reference
+from prenorm.kernels.attention import Attention, Kernel
+from prenorm.kernels.operator import refuse_second_derivative
+from prenorm.runtime.layout import Layout
+
+
+class Sdpa(Kernel):
+    name = "scaled_dot_product_attention"
+    options = ("window", "dropout_p", "maps")
+
+    def refuses(self, attention: Attention, layout: Layout) -> str | None:
+        if attention.whole_maps:
+            return "returns no maps"
+        if layout.batch == 0 or layout.length == 0:
+            return "takes no empty batch"
+        return super().refuses(attention, layout)
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+    ) -> tuple[Tensor, Tensor | None]:
+        heads = [reference.by_head(x, layout) for x in (q, k, v)]
+        out = _attend(*heads, attention=attention, layout=layout)
+        if out.requires_grad and not torch.compiler.is_compiling():
+            out.register_hook(refuse_second_derivative)
+        return layout.pack(out.transpose(1, 2)), reference.chosen_maps(q, k, attention, layout)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *, attention: Attention, layout: Layout) -> Tensor:
+    hidden = reference.hidden_keys(attention, layout, q.device)
+    blind = allowed = None
+    if hidden is not None:
+        blind = hidden.all(-1, keepdim=True)  # for these, some of the operator's kernels return NaN
+        allowed = ~hidden | blind
+    out = F.scaled_dot_product_attention(
+        q, k, v, allowed, attention.dropout_p or 0.0, scale=attention.score_scale
+    )
+    return out if blind is None else out * ~blind

@@ -1,0 +1,1 @@
+"""Attention maps: choosing part of them, and attributing with them."""

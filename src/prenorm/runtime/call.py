@@ -1,0 +1,108 @@
+"""`Call`: what a block's formula is written with. It runs each child in the best way it can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prenorm.kernels.attention import Attention
+from prenorm.kernels.backend import Stream
+from prenorm.runtime import checks, external, modules
+from prenorm.runtime.layout import compute_dtype
+from prenorm.runtime.request import Request
+from prenorm.runtime.route import Route
+
+
+class Call:
+    """One call of an encoder, a block or an attention: its route, and what was asked of it."""
+
+    def __init__(self, route: Route, request: Request, dtype: torch.dtype) -> None:
+        self.route, self.request = route, request
+        self.backend, self.layout = route.backend, route.backend.layout
+        self.dtype = dtype  # of the matmuls
+
+    def asking(self, request: Request) -> "Call":
+        """The same call, for a block that is asked for something else."""
+        return Call(self.route, request, self.dtype)
+
+    def enter(self, x: Tensor, normalized: bool) -> Stream:
+        """The caller's input -> the stream, with nothing harmful left in its padding.
+
+        Args:
+            normalized: whether the stream passes a norm before each matmul.
+        """
+        layout = self.layout
+        if layout.packed or layout.mask is None or layout.skip_padding:
+            return self.backend.pack(x if layout.packed else layout.zero_padding(x))
+        harmless = torch.linalg.vector_norm(x.detach(), dim=-1).to(compute_dtype(x)).isfinite()
+        return self.backend.stream(x.masked_fill((layout.mask & ~harmless).unsqueeze(-1), 0))
+
+    def leave(self, x: Stream) -> Tensor:
+        """The stream -> the caller's output."""
+        padded = self.backend.unpack(x)
+        return padded if self.layout.packed else self.layout.zero_padding(padded)
+
+    def maps(self, weights: Stream | None) -> Tensor | None:
+        """The maps of a layer, as the caller gets them."""
+        return None if weights is None else self.backend.tensor(weights)
+
+    def inlines(self, module: nn.Module) -> bool:
+        return self.route.inlines and modules.can_inline(module)
+
+    def inlines_block(self, block: nn.Module) -> bool:
+        """If one block must run padded, each is called, so that the others can still pack."""
+        return self.inlines(block) and not self.route.why_padded
+
+    def __call__(self, module: nn.Module | None, x: Stream) -> Stream:
+        """`module(x)`, for a module that works token by token. `None` leaves x as it is."""
+        if module is None:
+            return x
+        if not self.inlines(module):
+            return self.backend.stream(module(self.backend.tensor(x)))
+        if isinstance(module, nn.Sequential):
+            for step in module:
+                x = self(step, x)
+            return x
+        if isinstance(module, nn.LayerNorm):
+            checks.check_dtype(x.dtype, module.weight, self.dtype)
+        return self.backend.run(module, x)
+
+    def positional(self, module: nn.Module | None, x: Stream) -> Stream:
+        """`module(x)`, for a module that must be given (B, T, ...) unless it is inlined."""
+        if module is None or self.inlines(module):
+            return self(module, x)
+        return self.backend.pack(module(self.backend.unpack(x)))
+
+    def attend(self, attn: Any, x: Stream) -> tuple[Stream, Stream | None]:
+        """The output and the maps of a block's `attn`."""
+        if self.inlines(attn):
+            out, weights = attn.compute(x, self)
+            return out, weights
+        out, weights = external.call_attention(
+            attn, self.backend.unpack(x), self.layout, self.request
+        )
+        return self.backend.pack(out), weights
+
+    def block(self, block: Any, x: Stream) -> tuple[Stream, Stream | None]:
+        """The output and the maps of one of an encoder's blocks."""
+        if self.inlines_block(block):
+            out, weights = block.compute(x, self)
+            return out, weights
+        out, weights = external.call_block(block, self.backend.unpack(x), self.layout, self.request)
+        return self.backend.pack(out), weights
+
+    def split_heads(self, qkv: Stream, attention: Attention) -> Sequence[Stream]:
+        """The output of the projection -> q, k and v, each (..., heads, d)."""
+        return self.backend.split_heads(qkv, [attention.heads] * 3, attention.head_size)
+
+    def attention(
+        self, q: Stream, k: Stream, v: Stream, attention: Attention
+    ) -> tuple[Stream, Stream | None]:
+        """The heads' outputs, side by side and times the head mask, and the maps."""
+        kernel, _ = self.route.kernel_for(attention)
+        out, weights = self.backend.attend(kernel, q, k, v, attention)
+        if (factors := self.request.head_mask) is not None:
+            heads = self.backend.tensor(out).unflatten(-1, (attention.heads, -1))
+            out = (heads * factors.to(heads).unsqueeze(-1)).flatten(-2)
+        return out, weights

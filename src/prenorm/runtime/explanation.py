@@ -1,0 +1,150 @@
+"""`explain`: which route a call takes, and why."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from prenorm.attention import MultiHeadSelfAttention
+from prenorm.encoder import Encoder
+from prenorm.layer import Intercepted, Layer, first_layer, interception
+from prenorm.runtime.call import Call
+from prenorm.serving.linear import FrozenLinear
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The route of one call. Print it."""
+
+    backend: str
+    """`"cpu"`, `"cuda"`, `"stock"` or `"reference"`."""
+    packed: bool
+    """Whether the norms and linear layers run on real tokens alone."""
+    tokens: int
+    real_tokens: int
+    matmul: str
+    attention: str
+    """The kernel that runs; several, if the layers differ."""
+    reasons: tuple[str, ...]
+    """Why this is not the fastest route. Empty if it is."""
+    blocks: tuple["Explanation", ...] = ()
+    """The route of each block, where an encoder has to call them one by one."""
+
+    def __str__(self) -> str:
+        layout = "packed" if self.packed else "padded"
+        lines = [
+            f"back end   {self.backend}",
+            f"layout     {layout}: {self.real_tokens:,} of {self.tokens:,} tokens are real",
+            f"matmul     {self.matmul}",
+            f"attention  {self.attention}",
+            *(f"slower     {reason}" for reason in self.reasons),
+        ]
+        for layer, block in enumerate(self.blocks):
+            how = "; ".join(["packed" if block.packed else "padded", *block.reasons])
+            lines.append(f"block {layer:<4} {how}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
+    """The route that `module(*args, **kwargs)` takes here, without running any block.
+
+    A model that contains an encoder, a block or an attention runs until it calls the first of
+    these. Instead of the model's arguments, that layer's (B, T, D) input may be given.
+    """
+    layer = first_layer(module)
+    if layer is None:
+        raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
+    x = args[0] if args else kwargs.get("x")
+    if layer is module or (_is_stream(x) and layer.d_model in (None, x.shape[2])):
+        return _explain(_intercept(layer.forward, *args, **kwargs))
+    if len(args) == 1 and isinstance(x, Mapping) and not _takes_positional(module):
+        args, kwargs = (), {**x, **kwargs}  # a tokenizer's output
+    return _explain(_intercept(module, *args, **kwargs))
+
+
+def _is_stream(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.dim() == 3
+
+
+def _takes_positional(module: nn.Module) -> bool:
+    """Whether a mapping is meant as one argument, and not as the keywords of the call."""
+    first = next(iter(inspect.signature(module.forward).parameters.values()))
+    return first.kind is first.POSITIONAL_OR_KEYWORD and first.name != "input_ids"
+
+
+def _intercept(function: Callable[..., object], *args: Any, **kwargs: Any) -> Intercepted:
+    compiled = "torch._dynamo" in sys.modules
+    interception.active = True
+    try:
+        with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
+            function(*args, **kwargs)
+    except Intercepted as intercepted:
+        return intercepted
+    finally:
+        interception.active = False
+    raise ValueError("this call reaches no encoder, block or attention of prenorm")
+
+
+def _explain(start: Intercepted) -> Explanation:
+    layer, call = start.layer, start.call
+    route, layout = call.route, call.layout
+    tokens = real = layout.batch * layout.length
+    if layout.mask is not None and not layout.mask.is_meta:
+        real -= int(layout.mask.sum())
+    reasons = [route.why_padded, route.why_stock]
+    if real < tokens and not layout.skip_padding:
+        reasons.append("skip_padding=False asks for the padded positions too")
+    kernels, blocks = [], []
+    for kernel, refusals, block in _attentions(layer, call, start.x):
+        kernels.append(kernel)
+        reasons += refusals
+        blocks += [block] if block else []
+    frozen = {m.description for m in layer.modules() if isinstance(m, FrozenLinear)}
+    return Explanation(
+        backend=route.backend.name,
+        packed=layout.packed,
+        tokens=tokens,
+        real_tokens=real,
+        matmul="frozen: " + ", ".join(sorted(frozen)) if frozen else route.backend.matmul,
+        attention="; ".join(dict.fromkeys(kernels)),
+        reasons=tuple(dict.fromkeys(filter(None, reasons))),
+        blocks=tuple(blocks) if route.backend.name != "reference" else (),
+    )
+
+
+def _attentions(
+    module: Any, call: Call, x: Tensor
+) -> Iterator[tuple[str, list[str], Explanation | None]]:
+    """For each attention in a layer that is inlined: its kernel, and the refusals of faster ones.
+
+    The third item is the route of a block that an encoder calls, as it starts a call of its own.
+    """
+    if isinstance(module, MultiHeadSelfAttention):
+        kernel, refusals = call.route.kernel_for(module.describe(call))
+        yield kernel.name, refusals, None
+    elif isinstance(module, Encoder):
+        for block, its_call in module.calls(call):
+            if its_call.inlines_block(block):
+                yield from _attentions(block, its_call, x)
+            else:
+                yield _called(block, its_call, x)
+    elif call.inlines(module.attn):
+        yield from _attentions(module.attn, call, x)
+    else:
+        yield *_called(module.attn, call, x)[:2], None
+
+
+def _called(module: nn.Module, call: Call, x: Tensor) -> tuple[str, list[str], Explanation | None]:
+    layer: Layer | None = first_layer(module)
+    if layer is None:
+        return f"your {type(module).__name__}", [], None
+    layout = call.layout
+    own = _explain(_intercept(layer.start, x, layout.mask, layout.skip_padding, call.request))
+    return own.attention, [], own

@@ -1,0 +1,177 @@
+"""Everything that prenorm takes from torch's private API.
+
+Each piece is looked up once. Without an essential one, `LACKING` names it and every call runs as
+plain formulas. Without an optional one, the next fastest operator runs.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.utils.prune import BasePruningMethod
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+LACKING: list[str] = []
+
+
+def _optional(path: str, root: object = torch) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
+
+
+def _essential(path: str, root: object = torch) -> Any:
+    if (found := _optional(path, root)) is None:
+        LACKING.append(path)
+    return found
+
+
+# Modules
+
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_REGISTRIES = "_modules", "_parameters", "_buffers", *_HOOKS
+_GLOBAL_HOOKS = [_essential(f"nn.modules.module._global{name}") for name in _HOOKS]
+LACKING += [
+    name for name in (*_REGISTRIES, "_compiled_call_impl") if not hasattr(nn.Module(), name)
+]
+
+
+def has_global_hooks() -> bool:
+    return any(len(hooks) > 0 for hooks in _GLOBAL_HOOKS)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those that fire when it is called, or in the backward pass of that call."""
+    return [hook for name in _HOOKS for hook in getattr(module, name, {}).values()]
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook sees its input or output. Pruning's hook touches only the weight."""
+    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    hooks = module._forward_pre_hooks
+    return bool(hooks) and not all(isinstance(hook, BasePruningMethod) for hook in hooks.values())
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward` and nothing else, on plain weights."""
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or ("forward" in module.__dict__ and "frozen" not in module.__dict__)
+    ):
+        return False
+    for parameter in module._parameters.values():
+        if parameter is not None and type(parameter) not in PLAIN_TENSORS:
+            return False
+    return True
+
+
+def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Unlike `named_children`, with repeats, and at a tenth of the cost."""
+    return dict(module.named_children()) if LACKING else module._modules
+
+
+def tables_of(module: nn.Module) -> Iterable[dict[Any, Any]]:
+    """The dictionaries that hold its state: attributes, children, weights and hooks."""
+    return vars(module), *(getattr(module, name, {}) for name in _REGISTRIES)
+
+
+class Convertible(nn.Module):
+    """A module that has a say in `.to()`, `.half()` and the like, on it or on any parent."""
+
+    def convert(self, tensors: Callable[[], object]) -> None:
+        """Call `tensors()` to have the weights and buffers converted."""
+        tensors()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        parent: Any = super()
+        self.convert(lambda: parent._apply(fn, recurse))
+        return self
+
+
+def replace_conversion(module: nn.Module, check: Callable[[Callable[..., Tensor]], None]) -> None:
+    """Make `.to()` and the like call `check(conversion)` on this module, and do nothing else."""
+
+    def apply(fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        check(fn)
+        return module
+
+    vars(module)["_apply"] = apply
+
+
+# Autograd and dispatch
+
+_transforms_active = _essential("_C._are_functorch_transforms_active")
+_dispatch_modes = _essential("_C._len_torch_dispatch_stack")
+_graph_task = _optional("_C._current_graph_task_id")
+_essential("_current_level", forward_ad)
+
+
+def under_transform() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is active."""
+    return not LACKING and (_transforms_active() or forward_ad._current_level >= 0)
+
+
+def under_dispatch_mode() -> bool:
+    return not torch.compiler.is_compiling() and bool(_dispatch_modes())
+
+
+def backward_pass() -> int | None:
+    """A number for the backward pass that this thread is running, if it is running one."""
+    task = -1 if _graph_task is None or torch.compiler.is_compiling() else _graph_task()
+    return None if task < 0 else task
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises when the tensor is written in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+# The compiler
+
+
+is_tracing: Callable[[], bool] = _optional("jit.is_tracing") or (lambda: False)
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its import of the compiler and of Triton."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def register_constant(kind: type) -> None:
+    """Let `torch.export` take instances of this class as arguments."""
+    if register := _optional("utils._pytree.register_constant"):
+        register(kind)
+
+
+def unknown_size() -> Any:
+    """In a fake operator, a size that depends on the data."""
+    context = torch.library.get_ctx()
+    allocate, shapes = (
+        _optional("_library.fake_impl.allocate_size"),
+        _optional("_shape_env", context),
+    )
+    # Without `fullgraph` the public way refuses, and the graph breaks in every frame above.
+    return allocate(shapes) if allocate and shapes else context.new_dynamic_size()
+
+
+# Operators, each None where this build lacks it
+
+_ONEDNN = bool(torch.backends.mkldnn.is_available())
+onednn_linear: Any = _optional("ops.mkldnn._linear_pointwise") if _ONEDNN else None
+onednn_pack: Any = _optional("ops.mkldnn._reorder_linear_weight") if _ONEDNN else None
+onednn_int8_linear: Any = _optional("ops.onednn.qlinear_pointwise") if _ONEDNN else None
+onednn_int8_pack: Any = _optional("ops.onednn.qlinear_prepack") if _ONEDNN else None
+flash_forward = _optional("ops.aten._flash_attention_forward")
+flash_backward = _optional("ops.aten._flash_attention_backward")
+
+EXTENSION: str | None = _optional("_C.__file__")
+"""The shared library through which torch's native dependencies can be found."""

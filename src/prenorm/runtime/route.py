@@ -1,0 +1,100 @@
+"""The one place that decides how a call runs: its back end, its layout, its attention kernel."""
+
+import importlib.util
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from prenorm.kernels.attention import Attention, Kernel
+from prenorm.kernels.backend import Backend, Reference
+from prenorm.kernels.cpu import Cpu, openmp
+from prenorm.runtime import internals, modules
+from prenorm.runtime.context import inside_reference
+from prenorm.runtime.layout import Layout, compute_dtype
+
+CUDA_KERNELS = os.environ.get("PRENORM_CUDA_KERNELS") == "1"  # opt-in: they have not run on a GPU
+
+
+class Route(NamedTuple):
+    backend: Backend
+    """Made for this call. It holds the layout."""
+    inlines: bool = True
+    """Whether any child may be inlined."""
+    why_padded: str | None = None
+    """Why the stream must stay (B, T, D), if it must."""
+    why_stock: str | None = None
+    """Why the device's own back end cannot run, if it cannot."""
+
+    def kernel_for(self, attention: Attention) -> tuple[Kernel, list[str]]:
+        """The back end's first kernel that accepts, and why those before it did not."""
+        refusals: list[str] = []
+        for kernel in self.backend.kernels:
+            if (refusal := kernel.refuses(attention, self.backend.layout)) is None:
+                return kernel, refusals
+            refusals.append(f"{kernel.name} {refusal}")
+        raise AssertionError("every back end ends with the reference, which accepts all")
+
+
+def choose(module: nn.Module, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
+    layout = Layout(x.shape[0], x.shape[1], mask, skip_padding, given_mask=mask)
+    if x.is_cpu:
+        openmp.ask_only_for_what_is_granted()
+    if reason := _why_reference(module, x):
+        return Route(Reference(layout, x.device), inlines=False, why_padded=reason)
+    backend, why_stock = _backend_for(x)
+    global_hooks = internals.has_global_hooks()
+    why_padded = (
+        "a global module hook is registered" if global_hooks else modules.why_padded(module)
+    )
+    if mask is not None and backend.worth_finding_tokens(x, may_pack=not why_padded):
+        layout.find_tokens()
+        assert layout.places is not None
+        full = not torch.compiler.is_compiling() and len(layout.places) == mask.numel()
+        if full:
+            layout.mask = layout.places = layout.offsets = None
+        layout.packed = skip_padding and not why_padded and not full
+    return Route(backend(layout, x.device), not global_hooks, why_padded, why_stock)
+
+
+def _why_reference(module: nn.Module, x: Tensor) -> str | None:
+    if internals.LACKING:
+        return f"this torch lacks {internals.LACKING[0]}"
+    if internals.under_transform():
+        return "a torch.func transform or forward-mode AD is active"
+    if _exporting():
+        return "the module is being exported"
+    if internals.under_dispatch_mode():
+        return "a dispatch mode is active"
+    if type(x) not in internals.PLAIN_TENSORS or x.is_meta:
+        return "the input is a meta tensor, or of a tensor subclass"
+    return "the call is inside reference()" if inside_reference(module, x) else None
+
+
+@internals.constant_when_compiled
+def _exporting() -> bool:
+    """By torch.export or jit.trace. If traced, `is_exporting` is true under compile in 2.11."""
+    return bool(torch.compiler.is_exporting() or internals.is_tracing())
+
+
+def _backend_for(x: Tensor) -> tuple[type[Backend], str | None]:
+    """The back end, and why it is the stock one where the device has its own."""
+    if x.is_cpu:
+        return Cpu, None
+    if not (x.is_cuda and CUDA_KERNELS):
+        return Backend, None
+    if reason := _why_no_cuda_kernels(x.device, compute_dtype(x)):
+        return Backend, reason
+    from prenorm.kernels.cuda import Cuda  # not at the top, as it loads Triton
+
+    return Cuda, None
+
+
+@internals.constant_when_compiled
+def _why_no_cuda_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need an NVIDIA card of compute capability 8.0 or more"
+    return "there are no kernels for float64" if dtype == torch.float64 else None

@@ -1,0 +1,120 @@
+"""`freeze`: a snapshot for inference. It is the same forward, with other linear layers in it."""
+
+import warnings
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from prenorm.copying import copy_of
+from prenorm.encoder import Encoder
+from prenorm.kernels.cpu import hardware
+from prenorm.layer import Layer
+from prenorm.runtime import internals, route
+from prenorm.serving.graphs import GraphedEncoder, Recorder
+from prenorm.serving.guards import refuse, seal
+from prenorm.serving.linear import FrozenLinear, Int8Linear, PrepackedLinear
+
+Precision = Literal["bf16", "int8"] | None
+
+
+def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
+    """An inference-only copy of `module`, called as it is. The original is untouched.
+
+    Args:
+        module: a block, an encoder, a pretrained model, or any model that contains them.
+        precision: that of the blocks' linear layers; `None` keeps the module's own. The residual
+            stream, the norms and the softmax keep the module's dtype.
+    """
+    if precision not in (None, "bf16", "int8"):
+        raise ValueError(f'precision is None, "bf16" or "int8"; got {precision!r}')
+    if isinstance(module, Frozen):
+        raise TypeError("this module is frozen already; freeze the original")
+    snapshot = copy_of(module).eval().requires_grad_(False)
+    layers = [child for child in snapshot.modules() if isinstance(child, Layer)]
+    if not layers:
+        raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
+    like = next(layers[0].parameters())
+    device = like.device
+    _check_hardware(precision, device)
+    done: dict[nn.Module, nn.Module] = {}  # a layer that is shared stays shared
+    for layer in layers:
+        _freeze_linears(layer, precision, done)
+    for layer in layers:
+        if route.CUDA_KERNELS and device.type == "cuda" and type(layer) is Encoder:
+            GraphedEncoder.install(layer, Recorder())
+    return Frozen(snapshot, like)
+
+
+class Frozen(nn.Module):
+    """What `freeze` returns. It has the attributes of the module that it was made from."""
+
+    def __init__(self, snapshot: nn.Module, like: Tensor) -> None:
+        super().__init__()
+        self.snapshot, self.device_type = snapshot, like.device.type
+        for part in self.eval().modules():
+            seal(part, torch.empty(0, dtype=like.dtype, device=like.device))
+        self.frozen = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_autocast_enabled(self.device_type):
+            return self.snapshot(*args, **kwargs)
+        with torch.autocast(self.device_type, enabled=False):  # `freeze` has fixed the precision
+            return self.snapshot(*args, **kwargs)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # nothing in it ever changes
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("snapshot"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get("frozen") and not name.startswith("_"):
+            refuse(f"set {name} on")
+        super().__setattr__(name, value)
+
+
+def _check_hardware(precision: Precision, device: torch.device) -> None:
+    if precision == "int8" and (device.type != "cpu" or not Int8Linear.supported()):
+        raise ValueError(
+            f'precision="int8" needs a CPU and a torch with oneDNN; this is on {device}'
+        )
+    if device.type == "cuda":
+        slow = precision == "bf16" and torch.cuda.get_device_capability(device) < (8, 0)
+    elif precision == "int8":
+        slow = not (hardware.has_fast_int8() or hardware.has_any("avx2"))
+    else:
+        slow = precision == "bf16" and device.type == "cpu" and not hardware.has_fast_bf16()
+    if slow:
+        message = f"this hardware has no {precision} instructions: precision=None will be faster"
+        warnings.warn(message, stacklevel=3)
+
+
+def _freeze_linears(
+    parent: nn.Module, precision: Precision, done: dict[nn.Module, nn.Module]
+) -> None:
+    """Only those that we call: other code, such as an adapter's, may read a layer's weight."""
+    for name, child in list(internals.children_of(parent).items()):
+        if type(child) is nn.Sequential:
+            _freeze_linears(child, precision, done)
+        elif isinstance(child, nn.Linear) and _is_plain(child):
+            if child not in done:
+                done[child] = _frozen(child, precision)
+            setattr(parent, name, done[child])
+
+
+def _is_plain(linear: nn.Linear) -> bool:
+    """Whether its weight and bias, read now, say all that it does. They may be parametrized."""
+    own_forward = type(linear).forward is nn.Linear.forward
+    return own_forward and not internals.LACKING and internals.is_untouched(linear)
+
+
+def _frozen(linear: nn.Linear, precision: Precision) -> FrozenLinear:
+    if precision == "int8":
+        return Int8Linear(linear)
+    dtype = torch.bfloat16 if precision == "bf16" else linear.weight.dtype
+    prepack = linear.weight.is_cpu and PrepackedLinear.supports(dtype)
+    return (PrepackedLinear if prepack else FrozenLinear)(linear, dtype)

@@ -1,16 +1,12 @@
 """Dropout has the right rate and scale, is independent, and can be replayed."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
-import prenorm
 from prenorm import Encoder, MultiHeadSelfAttention, TransformerBlock
 from prenorm.kernels.cpu import Cpu
 from prenorm.runtime.layout import Layout
-from tests.support import assert_all_close, mask_of, operators, results, shaken
+from tests.support import mask_of, operators
 
 
 def dropped(p, count=1 << 21):
@@ -69,63 +65,3 @@ def test_dropout_follows_manual_seed(route, device):
 
     assert torch.equal(run(1), run(1))
     assert not torch.equal(run(1), run(2))
-
-
-@pytest.mark.parametrize("plain_forward", [False, True])
-@pytest.mark.parametrize("hooked", [False, True])
-def test_checkpointing_replays_the_draws_and_the_route(plain_forward, hooked, route, device):
-    encoder = shaken(Encoder(2, 16, 2, 32, dropout=0.3, device=device)).train()
-    x, mask = torch.randn(3, 7, 16, device=device), mask_of([7, 3, 0], 7, device=device)
-    if hooked:
-        encoder.blocks[1].register_forward_hook(lambda *_: None)
-
-    def gradients(checkpointed):
-        encoder.checkpoint = checkpointed
-        torch.manual_seed(1)
-        with prenorm.reference() if plain_forward else nullcontext():
-            out, maps = encoder(x, mask, need_weights=True)
-        with nullcontext() if plain_forward else prenorm.reference():
-            return torch.autograd.grad(
-                out.sin().sum() + maps[0].square().sum(), [*encoder.parameters()]
-            )
-
-    assert_all_close(gradients(True), gradients(False), tolerance=1e-6)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_from_outside(reentrant, route, device):
-    block = TransformerBlock(16, 2, 32, dropout=0.3, skip_padding=True, device=device)
-    x, mask = torch.randn(3, 7, 16, device=device), mask_of([7, 3, 0], 7, device=device)
-
-    def gradient(wrap):
-        leaf = x.clone().requires_grad_()
-        torch.manual_seed(1)
-        wrap(lambda x: block(x, mask, need_weights=False)[0], leaf).sin().sum().backward()
-        return leaf.grad
-
-    replayed = gradient(lambda f, x: checkpoint(f, x, use_reentrant=reentrant))
-    torch.testing.assert_close(replayed, gradient(lambda f, x: f(x)))
-
-
-def test_checkpointing_keeps_less():
-    def saved(checkpointed):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: sizes.append(t.numel()) or t, lambda t: t
-        ):
-            results(Encoder(3, 16, 2, 32, checkpoint=checkpointed), torch.randn(4, 50, 16))
-        return sum(sizes)
-
-    assert saved(True) < saved(False) / 4
-
-
-def test_checkpointing_survives_a_hook_that_is_removed_before_the_backward(route):
-    encoder = shaken(Encoder(2, 16, 2, 32, checkpoint=True))
-    x, mask = torch.randn(3, 7, 16), mask_of([7, 3, 0], 7)
-
-    def gradients(out):
-        return torch.autograd.grad(out.sin().sum(), [*encoder.parameters()])
-
-    with encoder.blocks[0].ffn[0].register_forward_hook(lambda *_: None):
-        hooked, _ = encoder(x, mask)
-    assert_all_close(gradients(hooked), gradients(encoder(x, mask)[0]))

@@ -1,7 +1,7 @@
 """A stack of blocks that packs its tokens once."""
 
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -122,6 +122,9 @@ class Encoder(Layer):
     def calls(self, call: Call) -> Iterator[tuple[nn.Module, Call]]:
         """Each block, with its share of what the call asks for."""
         request, blocks = call.request, self.blocks
+        if self._checkpoints():  # the second run reads them, when they may have been refilled
+            copies: dict[str, Any] = {name: x.clone() for name, x in request.tensors().items()}
+            request = request._replace(**copies)
         asked, factors = per_layer(request.need_weights, len(blocks)), request.head_mask
         if factors is not None:
             check_head_mask(factors, (len(blocks), max(heads or 0 for heads in self._heads())))
@@ -130,7 +133,7 @@ class Encoder(Layer):
             yield block, call.asking(request._replace(need_weights=asked[layer], head_mask=own))
 
     def _run(self, block: nn.Module, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
-        if not (self.checkpoint and torch.is_grad_enabled()) or internals.under_transform():
+        if not self._checkpoints():
             return call.block(block, x)
 
         def run(x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -139,6 +142,9 @@ class Encoder(Layer):
 
         out, weights = checkpoint(block, run, call.backend.tensor(x))
         return call.backend.stream(out), weights
+
+    def _checkpoints(self) -> bool:
+        return self.checkpoint and torch.is_grad_enabled() and not internals.under_transform()
 
     def maps_asked(self, need_weights: bool | Select) -> Iterable[tuple[bool | Select, int | None]]:
         return zip(per_layer(need_weights, len(self.blocks)), self._heads(), strict=True)

@@ -38,6 +38,8 @@ class Route(NamedTuple):
 
 
 def choose(module: nn.Module, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
+    if mask is not None and torch.is_grad_enabled():
+        mask = mask.clone()  # the backward pass reads it, when the caller may have refilled it
     layout = Layout(x.shape[0], x.shape[1], mask, skip_padding, given_mask=mask)
     if x.is_cpu:
         openmp.ask_only_for_what_is_granted()

@@ -94,3 +94,26 @@ def test_a_mask_that_is_changed_in_place_is_read_again(encoder, device):
     encoder(x, mask)
     mask[0, 2:] = True
     assert_all_close([encoder(x, mask)[0][0, :2]], [encoder(x[:1, :2])[0][0]])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("size", [10, 100, 3000, 15_000, 60_000])
+@pytest.mark.parametrize("kind", [TransformerBlock, PostNormBlock, MultiHeadSelfAttention])
+def test_large_padding_in_float16_is_as_zeros(kind, size, autocast, device):
+    dtype = torch.float32 if autocast else torch.float16
+    module = shaken(kind(16, 2) if kind is MultiHeadSelfAttention else kind(16, 2, 32))
+    module, x = module.to(device, dtype), torch.randn(3, 6, 16).to(device, dtype)
+    mask = mask_of([6, 2, 0], 6, "holes", device)
+
+    def gradients(size):
+        with torch.autocast(device.type, torch.float16, enabled=autocast):
+            out, _ = module(torch.where(mask[..., None], size * x.sign(), x), mask)
+        return torch.autograd.grad(100 * out[~mask].float().sin().sum(), [*module.parameters()])
+
+    assert_all_close(gradients(size), gradients(0), tolerance=1e-6)
+
+
+def test_a_pre_norm_block_in_float16_computes_large_padding_as_it_is(device):
+    block = TransformerBlock(16, 2, 32, device=device, dtype=torch.float16).eval()
+    x, mask = torch.full((1, 4, 16), 1000.0).to(device).half(), mask_of([2], 4, device=device)
+    assert (block(x, mask)[0] - 1000).abs().max() < 10

@@ -72,7 +72,7 @@ class MultiHeadSelfAttention(Layer):
     ) -> tuple[Tensor, Tensor | None]:
         """(B, T, D) -> (B, T, D) and the maps (B, H, T, T). The arguments are the block's."""
         call = self.start(x, key_padding_mask, skip_padding, Request(need_weights, head_mask))
-        out, weights = self.compute(call.enter(x, normalized=False), call)
+        out, weights = self.compute(call.enter(x, self.normalizes_first), call)
         return call.leave(out), call.maps(weights)
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:

@@ -90,7 +90,7 @@ class Block(Layer):
         """
         skip_padding = self.skip_padding if skip_padding is None else skip_padding
         call = self.start(x, padding_mask, skip_padding, Request(need_weights, head_mask))
-        out, weights = self.compute(call.enter(x, normalized=False), call)
+        out, weights = self.compute(call.enter(x, self.normalizes_first), call)
         return call.leave(out), call.maps(weights)
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
@@ -117,6 +117,10 @@ class TransformerBlock(Block):
         a, weights = call.attend(self.attn, call(self.norm1, x))
         x = x + a
         return x + call(self.ffn, call(self.norm2, x)), weights
+
+    def normalizes_first(self) -> bool:
+        norms = nn.LayerNorm, nn.RMSNorm
+        return isinstance(self.norm1, norms) and isinstance(self.norm2, norms)
 
 
 @inlined

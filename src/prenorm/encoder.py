@@ -109,7 +109,7 @@ class Encoder(Layer):
             head_mask: (L, H), a factor for the output of each head.
         """
         call = self.start(x, padding_mask, self.skip_padding, Request(need_weights, head_mask))
-        out, maps = self.compute(call.enter(x, normalized=False), call)
+        out, maps = self.compute(call.enter(x, self.normalizes_first), call)
         return call.leave(out), [call.maps(each) for each in maps] if need_weights else None
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, list[Stream | None]]:
@@ -145,6 +145,9 @@ class Encoder(Layer):
 
     def _checkpoints(self) -> bool:
         return self.checkpoint and torch.is_grad_enabled() and not internals.under_transform()
+
+    def normalizes_first(self) -> bool:
+        return all(isinstance(block, Layer) and block.normalizes_first() for block in self.blocks)
 
     def maps_asked(self, need_weights: bool | Select) -> Iterable[tuple[bool | Select, int | None]]:
         return zip(per_layer(need_weights, len(self.blocks)), self._heads(), strict=True)

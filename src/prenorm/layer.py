@@ -50,6 +50,10 @@ class Layer(nn.Module):
         """For each attention inside: what is asked of it, and its number of heads if known."""
         return [(need_weights, getattr(self, "num_heads", None))]
 
+    def normalizes_first(self) -> bool:
+        """Whether the stream passes a norm before each matmul, so that it may be large."""
+        return False
+
     def reset_parameters(self) -> None:
         """Draw all weights anew, as after `to_empty`."""
         pending = list(self.children())[::-1]

@@ -17,7 +17,7 @@ class Formulas(Kernel):
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
-        q, k, v = by_head(q, layout), by_head(k, layout), by_head(v, layout)
+        q, k, v = by_head(q, layout), keys_by_head(k, layout), keys_by_head(v, layout)
         weights, maps = probabilities(q, k, attention, layout), None
         if (part := attention.maps) is not None:
             maps = part.of(weights)
@@ -30,6 +30,13 @@ class Formulas(Kernel):
 def by_head(x: Tensor, layout: Layout) -> Tensor:
     """The stream's (..., H, d) -> (B, H, T, d)."""
     return layout.unpack(x).transpose(1, 2)
+
+
+def keys_by_head(x: Tensor, layout: Layout) -> Tensor:
+    """`by_head` for keys or values, with zeros at padding: there a product could overflow."""
+    if layout.mask is not None and not layout.packed:
+        x = x.masked_fill(layout.mask[:, :, None, None], 0)
+    return by_head(x, layout)
 
 
 def probabilities(
@@ -79,7 +86,7 @@ def chosen_maps(q: Tensor, k: Tensor, attention: Attention, layout: Layout) -> T
     """For a kernel that has not computed the maps itself. Only the chosen part is computed."""
     if (part := attention.maps) is None:
         return None
-    q, k = by_head(q, layout), by_head(k, layout)
+    q, k = by_head(q, layout), keys_by_head(k, layout)
     if not part.average:
         return probabilities(q, k, attention, layout, part.heads, part.rows)
     # Head by head, so that the memory is that of the result.

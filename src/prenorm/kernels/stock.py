@@ -24,14 +24,14 @@ class Sdpa(Kernel):
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
-        heads = [reference.by_head(x, layout) for x in (q, k, v)]
-        out = _attend(*heads, attention=attention, layout=layout)
+        keys, values = reference.keys_by_head(k, layout), reference.keys_by_head(v, layout)
+        out = _attend(reference.by_head(q, layout), keys, values, attention, layout)
         if out.requires_grad and not torch.compiler.is_compiling():
             out.register_hook(refuse_second_derivative)
         return layout.pack(out.transpose(1, 2)), reference.chosen_maps(q, k, attention, layout)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *, attention: Attention, layout: Layout) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout) -> Tensor:
     hidden = reference.hidden_keys(attention, layout, q.device)
     blind = allowed = None
     if hidden is not None:

@@ -1,6 +1,6 @@
 """`Call`: what a block's formula is written with. It runs each child in the best way it can."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from prenorm.kernels.attention import Attention
 from prenorm.kernels.backend import Stream
 from prenorm.runtime import checks, external, modules
-from prenorm.runtime.layout import compute_dtype
 from prenorm.runtime.request import Request
 from prenorm.runtime.route import Route
 
@@ -26,17 +25,23 @@ class Call:
         """The same call, for a block that is asked for something else."""
         return Call(self.route, request, self.dtype)
 
-    def enter(self, x: Tensor, normalized: bool) -> Stream:
+    def enter(self, x: Tensor, normalized: Callable[[], bool]) -> Stream:
         """The caller's input -> the stream, with nothing harmful left in its padding.
 
         Args:
-            normalized: whether the stream passes a norm before each matmul.
+            normalized: tells whether the stream passes a norm before each matmul.
         """
         layout = self.layout
         if layout.packed or layout.mask is None or layout.skip_padding:
             return self.backend.pack(x if layout.packed else layout.zero_padding(x))
-        harmless = torch.linalg.vector_norm(x.detach(), dim=-1).to(compute_dtype(x)).isfinite()
-        return self.backend.stream(x.masked_fill((layout.mask & ~harmless).unsqueeze(-1), 0))
+        # An overflow in a padded row would reach the weights' gradients as 0 x inf. Two rows are
+        # multiplied in a norm's precision, and without a norm in that of the matmuls.
+        precise = torch.promote_types(x.dtype, torch.float32)
+        narrowest = min(torch.finfo(x.dtype).max, torch.finfo(self.dtype).max)
+        squares = torch.finfo(precise).max if normalized() else narrowest
+        size = torch.linalg.vector_norm(x.detach(), dim=-1, dtype=precise)
+        harmful = layout.mask & ~(size < min(narrowest, squares**0.5) / 2)
+        return self.backend.stream(x.masked_fill(harmful.unsqueeze(-1), 0))
 
     def leave(self, x: Stream) -> Tensor:
         """The stream -> the caller's output."""

@@ -160,3 +160,15 @@ def test_attributions_refuse_what_they_cannot_use(tuned):
     out, maps = encoder(x, need_weights=True)
     with pytest.raises(ValueError, match=r"reference\(\)"):
         relevance(maps, out.sum())
+
+
+@pytest.mark.parametrize("length", [8, 128])
+def test_outside_the_reference_the_output_never_depends_on_the_maps(length, route, device):
+    encoder, x = Encoder(2, 8, 2, 8, device=device), torch.randn(1, length, 8, device=device)
+    out, maps = encoder(x, need_weights=True)
+    with pytest.raises(ValueError, match=r"reference\(\)"):
+        relevance(maps, out.sin().sum())
+    maps[0].retain_grad()
+    maps[1].detach().zero_()
+    out.sin().sum().backward()
+    assert maps[0].grad is None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from prenorm.kernels.attention import Attention, Kernel
 from prenorm.kernels.reference import Formulas
-from prenorm.kernels.stock import Sdpa
+from prenorm.kernels.stock import Sdpa, Unfused
 from prenorm.parts import Positional
 from prenorm.runtime.layout import Layout
 
@@ -31,7 +31,7 @@ class Backend:
 
     name = "stock"
     matmul = "torch's"
-    kernels: Sequence[Kernel] = (Sdpa(), Formulas())
+    kernels: Sequence[Kernel] = (Sdpa(), Unfused())
     """For attention, the fastest first."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Attention on PyTorch's `scaled_dot_product_attention`, for the padded batch."""
+"""Attention on PyTorch's own operators, for the padded batch."""
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,16 @@ class Sdpa(Kernel):
         if out.requires_grad and not torch.compiler.is_compiling():
             out.register_hook(refuse_second_derivative)
         return layout.pack(out.transpose(1, 2)), reference.chosen_maps(q, k, attention, layout)
+
+
+class Unfused(reference.Formulas):
+    """The formulas. As with every fast kernel, no gradient of the output reaches the maps."""
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+    ) -> tuple[Tensor, Tensor | None]:
+        out, maps = super().run(q, k, v, attention, layout)
+        return out, maps.clone() if maps is not None and maps.requires_grad else maps
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout) -> Tensor:

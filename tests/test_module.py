@@ -243,3 +243,43 @@ def test_large_results_are_ordinary_tensors(lengths):
         before = result.clone()
         assert torch.equal(result.resize_(2, *before.shape)[0], before)
     assert not before[mask_of(lengths, 1100, "left")[:, None].expand(-1, 2, -1)].any()
+
+
+class Uniform(nn.Module):
+    """An attention as the manual describes one: four heads that see all real keys alike."""
+
+    def forward(self, x, key_padding_mask=None, head_mask=None):
+        weights = (~key_padding_mask / (~key_padding_mask).sum(1, keepdim=True))[:, None, None]
+        heads = weights @ x.unflatten(-1, (4, -1)).transpose(1, 2)
+        heads = heads if head_mask is None else heads * head_mask[:, None, None]
+        out = heads.transpose(1, 2).flatten(2).expand_as(x)
+        return out, weights.expand(-1, 4, x.shape[1], -1)
+
+
+@pytest.mark.parametrize("build", [Uniform, lambda: MultiHeadSelfAttention(8, 4)])
+def test_a_block_has_the_heads_of_the_attention_that_it_holds(build, route):
+    swapped, x, mask = TransformerBlock(8, 2, 8), torch.randn(2, 5, 8), mask_of([5, 2], 5)
+    swapped.attn = build()
+    built = TransformerBlock.from_parts(**dict(swapped.named_children()))
+    for block in (swapped, built):
+        encoder = shaken(Encoder.from_blocks([TransformerBlock(8, 2, 8), block]))
+        assert explain(encoder, x, mask).packed
+        assert block(x, mask, need_weights=Select(heads=[3]))[1].shape == (2, 1, 5, 5)
+        factors = torch.tensor([[1.0, 1, 9, 9], [1, 1, 1, 0]])  # the first block has two heads
+        out, _ = encoder(x, mask, need_weights=Select(layers=[1], heads=[3]), head_mask=factors)
+        expected, _ = block(encoder.blocks[0](x, mask)[0], mask, head_mask=factors[1])
+        assert_all_close([out[~mask]], [expected[~mask]])
+        assert not torch.allclose(out, encoder(x, mask)[0])
+
+
+def test_a_feed_forward_that_looks_across_tokens_never_sees_them_packed(route):
+    class Convolution(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x.mT).mT
+
+    encoder, x, mask = Encoder(2, 8, 2, 8), torch.randn(3, 5, 8), mask_of([5, 2, 4], 5)
+    encoder.blocks[0].ffn.append(Convolution(8, 8, 3, padding=1))
+    assert_matches_reference(shaken(encoder), x, mask)
+    found = explain(encoder, x, mask)
+    assert found.reasons[0] == "blocks.0.ffn.5 does not work token by token"
+    assert [block.packed for block in found.blocks] == [False, True]

@@ -85,7 +85,7 @@ class MultiHeadSelfAttention(Layer):
     def describe(self, call: Call) -> Attention:
         """What a kernel is to compute in this call."""
         request, heads = call.request, self.num_heads
-        check_head_mask(request.head_mask, (heads,))
+        check_head_mask(request.head_mask, heads)
         return Attention(
             heads=heads,
             head_size=self.d_model // heads,

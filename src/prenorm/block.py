@@ -47,7 +47,7 @@ class Block(Layer):
     def from_parts(
         cls,
         *,
-        attn: MultiHeadSelfAttention,
+        attn: nn.Module,
         norm1: nn.Module,
         norm2: nn.Module,
         ffn: nn.Module,
@@ -61,14 +61,21 @@ class Block(Layer):
 
     def _adopt(
         self,
-        attn: MultiHeadSelfAttention,
+        attn: nn.Module,
         norm1: nn.Module,
         norm2: nn.Module,
         ffn: nn.Module,
         skip_padding: bool,
     ) -> None:
-        self.d_model, self.num_heads, self.skip_padding = attn.d_model, attn.num_heads, skip_padding
         self.attn, self.norm1, self.norm2, self.ffn = attn, norm1, norm2, ffn
+        self.skip_padding = skip_padding
+        widths = getattr(norm1, "normalized_shape", [None])
+        self.d_model = getattr(attn, "d_model", widths[-1])
+
+    @property
+    def num_heads(self) -> int | None:
+        """That of `attn`, if it says."""
+        return getattr(self.attn, "num_heads", None)
 
     def forward(
         self,

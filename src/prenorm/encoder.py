@@ -126,10 +126,12 @@ class Encoder(Layer):
             copies: dict[str, Any] = {name: x.clone() for name, x in request.tensors().items()}
             request = request._replace(**copies)
         asked, factors = per_layer(request.need_weights, len(blocks)), request.head_mask
+        heads = [] if factors is None else self._heads()
         if factors is not None:
-            check_head_mask(factors, (len(blocks), max(heads or 0 for heads in self._heads())))
+            most = None if None in heads else max(filter(None, heads))
+            check_head_mask(factors, most, layers=len(blocks))
         for layer, block in enumerate(blocks):
-            own = None if factors is None else factors[layer]
+            own = None if factors is None else factors[layer, ..., : heads[layer]]
             yield block, call.asking(request._replace(need_weights=asked[layer], head_mask=own))
 
     def _run(self, block: nn.Module, x: Stream, call: Call) -> tuple[Stream, Stream | None]:

@@ -83,6 +83,8 @@ class Call:
         """The output and the maps of a block's `attn`."""
         if self.inlines(attn):
             out, weights = attn.compute(x, self)
+            if self.route.why_padded:  # as if it had been called: the padding may be looked at
+                out = self.backend.stream(self.layout.zero_padding(self.backend.tensor(out)))
             return out, weights
         out, weights = external.call_attention(
             attn, self.backend.unpack(x), self.layout, self.request

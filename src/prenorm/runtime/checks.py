@@ -56,7 +56,8 @@ def check_mask(mask: Tensor | None, batch: int, length: int, device: torch.devic
         )
 
 
-def check_head_mask(head_mask: Tensor | None, shape: tuple[int, ...]) -> None:
+def check_head_mask(head_mask: Tensor | None, heads: int | None, layers: int | None = None) -> None:
+    """`heads` is None where an attention of the user's does not say how many it has."""
     if head_mask is None:
         return
     if not isinstance(head_mask, Tensor) or head_mask.dtype == torch.bool:
@@ -64,6 +65,8 @@ def check_head_mask(head_mask: Tensor | None, shape: tuple[int, ...]) -> None:
             f"head_mask is a tensor of factors, 1 to keep a head and 0 to switch it off; "
             f"got {_kind(head_mask)}"
         )
+    last = head_mask.shape[-1] if heads is None and head_mask.dim() else heads
+    shape = (last,) if layers is None else (layers, last)
     if head_mask.shape != shape:
         raise ValueError(f"head_mask must be {shape}, one factor a head; got {(*head_mask.shape,)}")
 

@@ -1,5 +1,8 @@
 """Multi-head self-attention."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -17,13 +20,17 @@ from prenorm.window import Window
 
 @inlined
 class MultiHeadSelfAttention(Layer):
-    """out(concat over heads of dropout(softmax(q k^T / sqrt(d))) v), where q, k, v = qkv(x).
+    """out(concat over heads of dropout(softmax(scale q k^T)) v), where q, k, v = qkv(x).
 
     Args:
         d_model: the width D of the input and the output.
-        num_heads: the number of heads H, which must divide D.
+        num_heads: the number of query heads H.
         dropout: the rate at which attention probabilities are dropped in training.
+        num_kv_heads: for grouped queries, the number of key and value heads. It must divide H.
+        head_size: the width d of a head; by default D / H.
+        scale: the factor on the scores; by default `d ** -0.5`.
         bias: whether `qkv` and `out` have biases.
+        q_norm, k_norm: modules over the head size, such as `nn.RMSNorm(d)`, before `rotary`.
         rotary: rotary positions for the queries and keys.
         window: which keys a query sees: a local window, or `Window.causal()`.
         post: a token-wise module for the output, such as `LayerScale` or `StochasticDepth`.
@@ -37,7 +44,12 @@ class MultiHeadSelfAttention(Layer):
         num_heads: int,
         dropout: float = 0.1,
         *,
+        num_kv_heads: int | None = None,
+        head_size: int | None = None,
+        scale: float | None = None,
         bias: bool = True,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
         rotary: Rotary | None = None,
         window: Window | None = None,
         post: nn.Module | None = None,
@@ -45,21 +57,34 @@ class MultiHeadSelfAttention(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        given = {"num_kv_heads": num_kv_heads, "head_size": head_size}
         check_sizes(d_model=d_model, num_heads=num_heads)
+        check_sizes(**{name: size for name, size in given.items() if size is not None})
         check_rate("dropout", dropout)
-        if d_model % num_heads:
-            raise ValueError(f"d_model ({d_model}) must be divisible by num_heads ({num_heads})")
-        if rotary is not None and rotary.head_size != d_model // num_heads:
-            raise ValueError(
-                f"rotary is for heads of {rotary.head_size}; these have {d_model // num_heads}"
-            )
+        self.d_model, self.num_heads = int(d_model), int(num_heads)
+        self.num_kv_heads, self.head_size, self.scale = num_kv_heads, head_size, scale
+        self.dropout, self.window = dropout, window
+        heads, kv_heads, size = self.sizes()
+        if rotary is not None and rotary.head_size != size:
+            raise ValueError(f"rotary is for heads of {rotary.head_size}; these have {size}")
         if window is not None and not isinstance(window, Window):
             raise TypeError(f"window must be a Window, such as Window(64, 64); got {window!r}")
-        self.d_model, self.num_heads = int(d_model), int(num_heads)
-        self.dropout, self.window = dropout, window
-        self.qkv: nn.Module = nn.Linear(d_model, 3 * d_model, bias, device, dtype)
-        self.out: nn.Module = nn.Linear(d_model, d_model, bias, device, dtype)
-        self.rotary, self.post = rotary, post
+        if scale is not None and not math.isfinite(scale):
+            raise ValueError(f"scale must be a finite number; got {scale}")
+        self.qkv: nn.Module = nn.Linear(d_model, (heads + 2 * kv_heads) * size, bias, device, dtype)
+        self.out: nn.Module = nn.Linear(heads * size, d_model, bias, device, dtype)
+        self.q_norm, self.k_norm, self.rotary, self.post = q_norm, k_norm, rotary, post
+
+    def sizes(self) -> tuple[int, int, int]:
+        """The number of query heads, that of key and value heads, and the head size."""
+        width, heads, kv_heads = self.d_model, self.num_heads, self.num_kv_heads or self.num_heads
+        if self.head_size is None and width % heads:
+            raise ValueError(
+                f"d_model ({width}) must be divisible by num_heads ({heads}), or head_size given"
+            )
+        if heads % kv_heads:
+            raise ValueError(f"num_heads ({heads}) must be divisible by num_kv_heads ({kv_heads})")
+        return heads, int(kv_heads), int(self.head_size or width // heads)
 
     def forward(
         self,
@@ -78,23 +103,33 @@ class MultiHeadSelfAttention(Layer):
     def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
         attention = self.describe(call)
         q, k, v = call.split_heads(call(self.qkv, x), attention)
+        q, k = call(self.q_norm, q), call(self.k_norm, k)
         q, k = call.positional(self.rotary, q), call.positional(self.rotary, k)
         x, weights = call.attention(q, k, v, attention)
         return call(self.post, call(self.out, x)), weights
 
     def describe(self, call: Call) -> Attention:
         """What a kernel is to compute in this call."""
-        request, heads = call.request, self.num_heads
+        request, (heads, kv_heads, head_size) = call.request, self.sizes()
         check_head_mask(request.head_mask, heads)
         return Attention(
             heads=heads,
-            head_size=self.d_model // heads,
+            head_size=head_size,
             dtype=call.dtype,
+            kv_heads=kv_heads if kv_heads < heads else None,
+            scale=None if self.scale is None else float(self.scale),
             window=self.window,
             dropout_p=float(self.dropout) if self.training and self.dropout else None,
             maps=resolve(request.need_weights, heads, call.layout.length),
         )
 
     def extra_repr(self) -> str:
-        window = f", window={self.window}" if self.window else ""
-        return f"num_heads={self.num_heads}, dropout={self.dropout}{window}"
+        names = "num_heads", "num_kv_heads", "head_size", "scale", "dropout", "window"
+        values = {name: getattr(self, name) for name in names}
+        return ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in ("num_kv_heads", "head_size", "scale", "q_norm", "k_norm"):
+            if not hasattr(self, name):  # pickled by 0.1.0
+                setattr(self, name, None)

@@ -22,6 +22,10 @@ class Attention(NamedTuple):
     dtype: torch.dtype
 
     # The options: a default of None means that there is nothing to do.
+    kv_heads: int | None = None
+    """If fewer than `heads`: query head h reads key and value head `h // group`."""
+    scale: float | None = None
+    """If not `head_size ** -0.5`."""
     window: Window | None = None
     dropout_p: float | None = None
     maps: Part | None = None
@@ -29,7 +33,12 @@ class Attention(NamedTuple):
 
     @property
     def score_scale(self) -> float:
-        return float(self.head_size**-0.5)
+        return float(self.head_size**-0.5) if self.scale is None else self.scale
+
+    @property
+    def group(self) -> int:
+        """How many query heads share one key and value head."""
+        return self.heads // (self.kv_heads or self.heads)
 
     @property
     def whole_maps(self) -> bool:
@@ -56,8 +65,8 @@ class Kernel:
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
-        """q, k, v (..., H, d) -> the output (..., H, d), and the maps (B, heads, rows, T).
+        """q (..., H, d), k and v (..., kv_heads, d) -> the output, like q, and the maps.
 
-        The leading dimensions are the stream's: (N,) or (B, T).
+        The leading dimensions are the stream's: (N,) or (B, T). Maps are (B, heads, rows, T).
         """
         raise NotImplementedError

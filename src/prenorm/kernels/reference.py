@@ -17,7 +17,8 @@ class Formulas(Kernel):
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
-        q, k, v = by_head(q, layout), keys_by_head(k, layout), keys_by_head(v, layout)
+        q = by_head(q, layout)
+        k, v = keys_by_head(k, attention, layout), keys_by_head(v, attention, layout)
         weights, maps = probabilities(q, k, attention, layout), None
         if (part := attention.maps) is not None:
             maps = part.of(weights)
@@ -32,10 +33,12 @@ def by_head(x: Tensor, layout: Layout) -> Tensor:
     return layout.unpack(x).transpose(1, 2)
 
 
-def keys_by_head(x: Tensor, layout: Layout) -> Tensor:
-    """`by_head` for keys or values, with zeros at padding: there a product could overflow."""
+def keys_by_head(x: Tensor, attention: Attention, layout: Layout) -> Tensor:
+    """`by_head` for keys or values, with one head for each query head."""
     if layout.mask is not None and not layout.packed:
-        x = x.masked_fill(layout.mask[:, :, None, None], 0)
+        x = x.masked_fill(layout.mask[:, :, None, None], 0)  # else a product could overflow
+    if attention.group > 1:
+        x = x.repeat_interleave(attention.group, dim=-2)
     return by_head(x, layout)
 
 
@@ -86,7 +89,7 @@ def chosen_maps(q: Tensor, k: Tensor, attention: Attention, layout: Layout) -> T
     """For a kernel that has not computed the maps itself. Only the chosen part is computed."""
     if (part := attention.maps) is None:
         return None
-    q, k = by_head(q, layout), keys_by_head(k, layout)
+    q, k = by_head(q, layout), keys_by_head(k, attention, layout)
     if not part.average:
         return probabilities(q, k, attention, layout, part.heads, part.rows)
     # Head by head, so that the memory is that of the result.

@@ -12,7 +12,7 @@ from prenorm.runtime.layout import Layout
 
 class Sdpa(Kernel):
     name = "scaled_dot_product_attention"
-    options = ("window", "dropout_p", "maps")
+    options = ("kv_heads", "scale", "window", "dropout_p", "maps")
 
     def refuses(self, attention: Attention, layout: Layout) -> str | None:
         if attention.whole_maps:
@@ -24,7 +24,7 @@ class Sdpa(Kernel):
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
-        keys, values = reference.keys_by_head(k, layout), reference.keys_by_head(v, layout)
+        keys, values = (reference.keys_by_head(x, attention, layout) for x in (k, v))
         out = _attend(reference.by_head(q, layout), keys, values, attention, layout)
         if out.requires_grad and not torch.compiler.is_compiling():
             out.register_hook(refuse_second_derivative)

@@ -101,7 +101,9 @@ class Call:
 
     def split_heads(self, qkv: Stream, attention: Attention) -> Sequence[Stream]:
         """The output of the projection -> q, k and v, each (..., heads, d)."""
-        return self.backend.split_heads(qkv, [attention.heads] * 3, attention.head_size)
+        kv_heads = attention.kv_heads or attention.heads
+        counts = attention.heads, kv_heads, kv_heads
+        return self.backend.split_heads(qkv, counts, attention.head_size)
 
     def attention(
         self, q: Stream, k: Stream, v: Stream, attention: Attention

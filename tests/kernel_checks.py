@@ -29,6 +29,7 @@ from tests.support import (
     operators,
     results,
     shaken,
+    with_gradients,
 )
 from tests.test_routes import random_case
 
@@ -76,17 +77,9 @@ def attend_on(ours, q, k, v, **options):
     return out.view(q.shape), maps
 
 
-def with_gradients(function, *inputs):
-    """The results of `function`, and the gradients of a fixed loss on them."""
-    inputs = [None if x is None else x.detach().requires_grad_() for x in inputs]
-    outputs = function(*inputs)
-    loss = sum((o * torch.arange(o.numel()).view(o.shape).sin().to(o)).sum() for o in outputs)
-    return [*outputs, *torch.autograd.grad(loss, [x for x in inputs if x is not None])]
-
-
 def assert_agree(fast, exact, *inputs):
     doubles = [None if x is None else x.double() for x in inputs]
-    assert_all_close(with_gradients(fast, *inputs), with_gradients(exact, *doubles))
+    assert_all_close(with_gradients(fast, inputs), with_gradients(exact, doubles))
 
 
 def assert_as_accurate(fast, plain, exact):
@@ -100,8 +93,8 @@ def test_pack_and_unpack(trailing):
     mask = mask_of([4, 0, 2], 5, "holes", DEVICE)
     layout, plain = on(Cuda, 3, 5, mask).layout, on(backend.Backend, 3, 5, mask).layout
     inputs = randn(3, 5, *trailing), randn(6, *trailing)
-    got = with_gradients(lambda x, y: [layout.pack(x), layout.unpack(y)], *inputs)
-    want = with_gradients(lambda x, y: [plain.pack(x), plain.unpack(y)], *inputs)
+    got = with_gradients(lambda x, y: [layout.pack(x), layout.unpack(y)], inputs)
+    want = with_gradients(lambda x, y: [plain.pack(x), plain.unpack(y)], inputs)
     assert all(map(torch.equal, got, want))
 
 
@@ -225,9 +218,9 @@ def test_attention_draws_one_mask_forward_and_backward(dtype, window):
         return [layout.pack((maps * kept / 0.75 @ v).transpose(1, 2))]
 
     assert_as_accurate(
-        with_gradients(lambda *qkv: attend(*qkv)[:1], q, k, v),
-        with_gradients(formula, q, k, v),
-        with_gradients(formula, q.double(), k.double(), v.double()),
+        with_gradients(lambda *qkv: attend(*qkv)[:1], [q, k, v]),
+        with_gradients(formula, [q, k, v]),
+        with_gradients(formula, [q.double(), k.double(), v.double()]),
     )
 
 

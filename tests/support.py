@@ -55,13 +55,25 @@ def as_list(maps):
     return [m for m in (maps if isinstance(maps, list) else [maps]) if m is not None]
 
 
+def with_gradients(function, inputs, module=None):
+    """The outputs, and the gradients of a fixed loss on them in the inputs and the weights."""
+    inputs = [None if x is None else x.detach().requires_grad_() for x in inputs]
+    outputs = function(*inputs)
+    loss = sum((o * torch.arange(o.numel()).view(o.shape).sin().to(o)).sum() for o in outputs)
+    leaves = [x for x in inputs if x is not None] + list(
+        module.parameters() if module is not None else []
+    )
+    return [*outputs, *torch.autograd.grad(loss, leaves)]
+
+
 def results(module, x, mask=None, **options):
     """The output, the maps, and the gradients of a fixed loss on both, as one list."""
-    x = x.detach().requires_grad_()
-    out, maps = module(x, mask, **options)
-    outputs = [out, *as_list(maps)]
-    loss = sum((o * torch.arange(o.numel()).view(o.shape).sin().to(o)).sum() for o in outputs)
-    return [*outputs, *torch.autograd.grad(loss, [x, *module.parameters()])]
+
+    def call(x):
+        out, maps = module(x, mask, **options)
+        return [out, *as_list(maps)]
+
+    return with_gradients(call, [x], module)
 
 
 def exact_results(module, x, mask=None, **options):

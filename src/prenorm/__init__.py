@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 from prenorm.attention import MultiHeadSelfAttention
+from prenorm.biases import ALiBi, RelativeBias
 from prenorm.block import PostNormBlock, TransformerBlock
 from prenorm.conversion import from_torch
 from prenorm.encoder import Encoder
@@ -20,6 +21,7 @@ from prenorm.window import Window
 __version__ = "0.1.0"
 
 __all__ = [
+    "ALiBi",
     "Encoder",
     "Explanation",
     "Frozen",
@@ -27,6 +29,7 @@ __all__ = [
     "LayerScale",
     "MultiHeadSelfAttention",
     "PostNormBlock",
+    "RelativeBias",
     "Rotary",
     "Select",
     "StochasticDepth",

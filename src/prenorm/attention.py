@@ -12,7 +12,7 @@ from prenorm.layer import Layer
 from prenorm.maps.selection import Select, resolve
 from prenorm.parts import Device, Rotary
 from prenorm.runtime.call import Call
-from prenorm.runtime.checks import check_head_mask, check_rate, check_sizes
+from prenorm.runtime.checks import by_pair, check_head_mask, check_rate, check_sizes
 from prenorm.runtime.modules import inlined
 from prenorm.runtime.request import Request
 from prenorm.window import Window
@@ -20,7 +20,7 @@ from prenorm.window import Window
 
 @inlined
 class MultiHeadSelfAttention(Layer):
-    """out(concat over heads of dropout(softmax(scale q k^T)) v), where q, k, v = qkv(x).
+    """out(concat over heads of dropout(softmax(scale q k^T + biases)) v), where q, k, v = qkv(x).
 
     Args:
         d_model: the width D of the input and the output.
@@ -32,6 +32,7 @@ class MultiHeadSelfAttention(Layer):
         bias: whether `qkv` and `out` have biases.
         q_norm, k_norm: modules over the head size, such as `nn.RMSNorm(d)`, before `rotary`.
         rotary: rotary positions for the queries and keys.
+        position_bias: adds to the scores by distance: `ALiBi` or `RelativeBias`.
         window: which keys a query sees: a local window, or `Window.causal()`.
         post: a token-wise module for the output, such as `LayerScale` or `StochasticDepth`.
     """
@@ -51,6 +52,7 @@ class MultiHeadSelfAttention(Layer):
         q_norm: nn.Module | None = None,
         k_norm: nn.Module | None = None,
         rotary: Rotary | None = None,
+        position_bias: nn.Module | None = None,
         window: Window | None = None,
         post: nn.Module | None = None,
         device: Device = None,
@@ -67,6 +69,8 @@ class MultiHeadSelfAttention(Layer):
         heads, kv_heads, size = self.sizes()
         if rotary is not None and rotary.head_size != size:
             raise ValueError(f"rotary is for heads of {rotary.head_size}; these have {size}")
+        if (theirs := getattr(position_bias, "num_heads", heads)) != heads:
+            raise ValueError(f"position_bias is for {theirs} heads; this attention has {heads}")
         if window is not None and not isinstance(window, Window):
             raise TypeError(f"window must be a Window, such as Window(64, 64); got {window!r}")
         if scale is not None and not math.isfinite(scale):
@@ -74,6 +78,7 @@ class MultiHeadSelfAttention(Layer):
         self.qkv: nn.Module = nn.Linear(d_model, (heads + 2 * kv_heads) * size, bias, device, dtype)
         self.out: nn.Module = nn.Linear(heads * size, d_model, bias, device, dtype)
         self.q_norm, self.k_norm, self.rotary, self.post = q_norm, k_norm, rotary, post
+        self.position_bias = position_bias
 
     def sizes(self) -> tuple[int, int, int]:
         """The number of query heads, that of key and value heads, and the head size."""
@@ -93,10 +98,13 @@ class MultiHeadSelfAttention(Layer):
         *,
         need_weights: bool | Select = True,
         head_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        attn_bias: Tensor | None = None,
         skip_padding: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """(B, T, D) -> (B, T, D) and the maps (B, H, T, T). The arguments are the block's."""
-        call = self.start(x, key_padding_mask, skip_padding, Request(need_weights, head_mask))
+        request = Request(need_weights, head_mask, attn_mask, attn_bias)
+        call = self.start(x, key_padding_mask, skip_padding, request)
         out, weights = self.compute(call.enter(x, self.normalizes_first), call)
         return call.leave(out), call.maps(weights)
 
@@ -111,7 +119,8 @@ class MultiHeadSelfAttention(Layer):
     def describe(self, call: Call) -> Attention:
         """What a kernel is to compute in this call."""
         request, (heads, kv_heads, head_size) = call.request, self.sizes()
-        check_head_mask(request.head_mask, heads)
+        layout, device = call.layout, call.backend.device
+        check_head_mask(request.head_mask, layout.batch, heads)
         return Attention(
             heads=heads,
             head_size=head_size,
@@ -119,9 +128,25 @@ class MultiHeadSelfAttention(Layer):
             kv_heads=kv_heads if kv_heads < heads else None,
             scale=None if self.scale is None else float(self.scale),
             window=self.window,
+            attn_mask=by_pair("attn_mask", request.attn_mask, layout, heads, device),
+            attn_bias=by_pair("attn_bias", request.attn_bias, layout, heads, device),
+            position_bias=self._bias_by_distance(call),
             dropout_p=float(self.dropout) if self.training and self.dropout else None,
-            maps=resolve(request.need_weights, heads, call.layout.length),
+            maps=resolve(request.need_weights, heads, layout.length),
         )
+
+    def _bias_by_distance(self, call: Call) -> Tensor | None:
+        if self.position_bias is None:
+            return None
+        length, dtype = call.layout.length, torch.promote_types(call.dtype, torch.float32)
+        distances = torch.arange(-length, length, dtype=dtype, device=call.backend.device)[1:]
+        table: Tensor = self.position_bias(distances)
+        if table.shape != (self.num_heads, distances.shape[0]):
+            raise ValueError(
+                f"position_bias must turn {distances.shape[0]} distances into (heads, distances) "
+                f"= {(self.num_heads, distances.shape[0])}; got {(*table.shape,)}"
+            )
+        return table
 
     def extra_repr(self) -> str:
         names = "num_heads", "num_kv_heads", "head_size", "scale", "dropout", "window"
@@ -129,7 +154,7 @@ class MultiHeadSelfAttention(Layer):
         return ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in ("num_kv_heads", "head_size", "scale", "q_norm", "k_norm"):
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name in ("num_kv_heads", "head_size", "scale", "q_norm", "k_norm", "position_bias"):
             if not hasattr(self, name):  # pickled by 0.1.0
                 setattr(self, name, None)

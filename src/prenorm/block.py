@@ -84,6 +84,8 @@ class Block(Layer):
         *,
         need_weights: bool | Select = True,
         head_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        attn_bias: Tensor | None = None,
         skip_padding: bool | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output (B, T, D) and the attention maps (B, H, T, T), or `None` for them.
@@ -92,11 +94,15 @@ class Block(Layer):
             x: (B, T, D), batch first.
             padding_mask: (B, T) of `torch.bool`, True at padding.
             need_weights: whether to return the maps, or a `Select` for part of them.
-            head_mask: (H,), a factor for the output of each head.
+            head_mask: (H,) or (B, H), a factor for the output of each head.
+            attn_mask: of `torch.bool`, True where a query may not see a key. (T, T), or
+                (B, H, T, T) with 1 for B or H where it is the same for all.
+            attn_bias: floating point, of the same shapes, added to the scaled scores.
             skip_padding: overrides the block's own setting for this call.
         """
         skip_padding = self.skip_padding if skip_padding is None else skip_padding
-        call = self.start(x, padding_mask, skip_padding, Request(need_weights, head_mask))
+        request = Request(need_weights, head_mask, attn_mask, attn_bias)
+        call = self.start(x, padding_mask, skip_padding, request)
         out, weights = self.compute(call.enter(x, self.normalizes_first), call)
         return call.leave(out), call.maps(weights)
 

@@ -99,6 +99,8 @@ class Encoder(Layer):
         *,
         need_weights: bool | Select = False,
         head_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        attn_bias: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor | None] | None]:
         """Return the output (B, T, D), and a list of each layer's maps (B, H, T, T) or `None`.
 
@@ -106,11 +108,33 @@ class Encoder(Layer):
             x: (B, T, D), batch first.
             padding_mask: (B, T) of `torch.bool`, True at padding.
             need_weights: whether to return the maps, or a `Select` for part of them.
-            head_mask: (L, H), a factor for the output of each head.
+            head_mask: (L, H) or (L, B, H), a factor for the output of each head.
+            attn_mask, attn_bias: as for a block. Every block gets them.
         """
-        call = self.start(x, padding_mask, self.skip_padding, Request(need_weights, head_mask))
+        request = Request(need_weights, head_mask, attn_mask, attn_bias)
+        call = self.start(x, padding_mask, self.skip_padding, request)
         out, maps = self.compute(call.enter(x, self.normalizes_first), call)
         return call.leave(out), [call.maps(each) for each in maps] if need_weights else None
+
+    def hidden_states(
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None = None,
+        *,
+        head_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        attn_bias: Tensor | None = None,
+    ) -> list[Tensor]:
+        """L + 1 tensors (B, T, D): the input, then each block's output, before the final norm."""
+        request = Request(head_mask=head_mask, attn_mask=attn_mask, attn_bias=attn_bias)
+        call = self.start(x, padding_mask, self.skip_padding, request)
+        states, stream = [x], call.enter(x, self.normalizes_first)
+        for block, its_call in self.calls(call):
+            stream, _ = self._run(block, stream, its_call)
+            states.append(call.leave(stream))
+            if torch.is_grad_enabled():  # so that the later states have a gradient in this one
+                stream = call.enter(states[-1], self.normalizes_first)
+        return states
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, list[Stream | None]]:
         maps = []
@@ -129,7 +153,7 @@ class Encoder(Layer):
         heads = [] if factors is None else self._heads()
         if factors is not None:
             most = None if None in heads else max(filter(None, heads))
-            check_head_mask(factors, most, layers=len(blocks))
+            check_head_mask(factors, call.layout.batch, most, layers=len(blocks))
         for layer, block in enumerate(blocks):
             own = None if factors is None else factors[layer, ..., : heads[layer]]
             yield block, call.asking(request._replace(need_weights=asked[layer], head_mask=own))

@@ -39,6 +39,8 @@ class Layer(nn.Module):
     ) -> Call:
         """Check the arguments, and choose the route."""
         checks.check_input(x, padding_mask, self.d_model)
+        checks.check_attn_mask(request.attn_mask)
+        checks.check_attn_bias(request.attn_bias)
         call = Call(route.choose(self, x, padding_mask, skip_padding), request, compute_dtype(x))
         if interception.active:
             raise Intercepted(self, call, x)

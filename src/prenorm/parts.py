@@ -1,6 +1,6 @@
 """Small parts from which variants of the block are put together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -120,44 +120,81 @@ class StochasticDepth(Positional):
 
 @inlined
 class Rotary(Positional, Convertible):
-    """Rotary positions: channels i and i + d/2 of a head turn by `position * frequencies[i]`.
+    """Rotary positions: the i-th pair of a head's channels turns by `position * frequencies[i]`.
 
-    `frequencies[i]` is `base ** (-2 i / d)`. It is a buffer, so a checkpoint can set its own, and
-    it stays in float32 when the model is cast to half precision.
+    Args:
+        head_size: the width d of a head.
+        base: `frequencies[i]` is `base ** (-2 i / channels)`.
+        channels: how many of the first channels turn; by default all.
+        interleaved: pair channel 2 i with 2 i + 1, and not i with i + channels / 2.
+        frequencies: one for each pair, in place of `base` and `channels`.
+
+    `frequencies` is a buffer, so a checkpoint can set its own. It stays in float32 when the model
+    is cast to half precision.
     """
 
     frequencies: Tensor
+    interleaved = False  # as class attributes, these serve modules that 0.1.0 pickled
+    given_frequencies: tuple[float, ...] | None = None
 
-    def __init__(self, head_size: int, base: float = 10_000.0, *, device: Device = None) -> None:
+    def __init__(
+        self,
+        head_size: int,
+        base: float = 10_000.0,
+        *,
+        channels: int | None = None,
+        interleaved: bool = False,
+        frequencies: Tensor | Sequence[float] | None = None,
+        device: Device = None,
+    ) -> None:
         super().__init__()
-        check_sizes(head_size=head_size)
-        if head_size % 2 or not base > 0:
+        if frequencies is not None:
+            given = torch.as_tensor(frequencies, device="cpu")
+            if given.dim() != 1 or channels not in (None, 2 * len(given)):
+                raise ValueError(
+                    f"frequencies holds one number for each pair of channels; got {(*given.shape,)}"
+                )
+            self.given_frequencies, channels = tuple(given.tolist()), 2 * len(given)
+        channels = head_size if channels is None else channels
+        check_sizes(head_size=head_size, channels=channels)
+        if channels % 2 or channels > head_size or not base > 0:
             raise ValueError(
-                f"Rotary needs an even head_size and base > 0; got {head_size}, {base}"
+                "Rotary turns an even number of channels, up to the head size, and needs base > 0; "
+                f"got {channels} of {head_size}, and {base}"
             )
-        self.head_size, self.base = head_size, base
-        self.register_buffer(
-            "frequencies", torch.empty(head_size // 2, device=device, dtype=torch.float32)
-        )
+        self.head_size, self.base, self.interleaved = head_size, base, interleaved
+        empty = torch.empty(channels // 2, device=device, dtype=torch.float32)
+        self.register_buffer("frequencies", empty)
         self.reset_parameters()
 
+    @property
+    def channels(self) -> int:
+        return 2 * self.frequencies.shape[0]
+
     def reset_parameters(self) -> None:
-        steps = torch.arange(
-            0, self.head_size, 2, dtype=torch.float32, device=self.frequencies.device
-        )
-        self.frequencies.copy_(1 / self.base ** (steps / self.head_size))
+        if self.given_frequencies is None:
+            steps = torch.arange(0, self.channels, 2, device=self.frequencies.device).float()
+            self.frequencies.copy_(1 / self.base ** (steps / self.channels))
+        else:
+            self.frequencies.copy_(self.frequencies.new_tensor(self.given_frequencies))
+
+    def angles(self, length: int, dtype: torch.dtype) -> Tensor:
+        """(T, pairs), in at least float32."""
+        precise = torch.promote_types(dtype, torch.float32)
+        positions = torch.arange(length, device=self.frequencies.device, dtype=precise)
+        return positions[:, None] * self.frequencies
 
     def compute(self, x: Tensor, layout: Layout) -> Tensor:
         """Turn queries or keys, (..., H, d)."""
-        precise = torch.promote_types(x.dtype, torch.float32)
-        angles = (
-            torch.arange(layout.length, device=x.device, dtype=precise)[:, None] * self.frequencies
-        )
-        cos, sin = angles.cos(), angles.sin()
-        table = torch.stack([cos, cos, -sin, sin], dim=1).view(layout.length, 2, self.head_size)
-        table = layout.per_position(table)
-        swapped = torch.cat(x.chunk(2, dim=-1)[::-1], dim=-1)
-        return torch.addcmul(x * table[:, :1], swapped, table[:, 1:]).to(x.dtype)
+        angles = self.angles(layout.length, x.dtype)
+        cos, sin = (layout.per_position(f(angles)).unsqueeze(-2) for f in (torch.cos, torch.sin))
+        axis = -1 if self.interleaved else -2  # along which the two channels of a pair lie
+        pairs = x[..., : self.channels].unflatten(-1, (-1, 2) if self.interleaved else (2, -1))
+        a, b = pairs.unbind(axis)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2).to(x.dtype)
+        if self.channels == self.head_size:
+            return turned
+        return torch.cat([turned, x[..., self.channels :]], dim=-1)
 
     def convert(self, tensors: Callable[[], object]) -> None:
         exact = self.frequencies
@@ -166,4 +203,6 @@ class Rotary(Positional, Convertible):
             self.frequencies = exact.to(self.frequencies.device)
 
     def extra_repr(self) -> str:
-        return f"head_size={self.head_size}, base={self.base}"
+        source = f"base={self.base}" if self.given_frequencies is None else "given frequencies"
+        pairs = f"channels={self.channels}, interleaved={self.interleaved}"
+        return f"head_size={self.head_size}, {source}, {pairs}"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prenorm.runtime.checks import check_input
+from prenorm.runtime.layout import Layout
 
 
 def pool(
@@ -16,6 +17,9 @@ def pool(
     A sequence without a real token gives zeros.
     """
     check_input(hidden, padding_mask, None)
+    if hidden.is_nested:
+        layout = Layout.of_jagged(hidden)
+        hidden, padding_mask = layout.scatter(hidden.values()), layout.mask
     if how not in ("mean", "first"):
         raise ValueError(f'how is "mean" or "first"; got {how!r}')
     if padding_mask is None:

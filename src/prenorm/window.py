@@ -34,3 +34,10 @@ class Window:
         early = torch.zeros_like(queries) if self.before is None else queries - self.before
         hidden = keys < early
         return hidden if self.after is None else hidden | (keys > queries + self.after)
+
+    def reach(self, queries: slice, length: int) -> slice:
+        """The keys that any of a run of queries may see, in a sequence of this length."""
+        start = 0 if self.before is None else max(0, queries.start - self.before)
+        return slice(
+            start, length if self.after is None else min(length, queries.stop + self.after)
+        )

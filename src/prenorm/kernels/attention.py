@@ -15,7 +15,7 @@ from prenorm.window import Window
 
 
 class Attention(NamedTuple):
-    """dropout(softmax(scale q k^T)) v for each head, over the real keys that a query may see."""
+    """dropout(softmax(scale q k^T + biases)) v for each head, over the keys that a query sees."""
 
     heads: int
     head_size: int
@@ -27,6 +27,12 @@ class Attention(NamedTuple):
     scale: float | None = None
     """If not `head_size ** -0.5`."""
     window: Window | None = None
+    attn_mask: Tensor | None = None
+    """(B or 1, H or 1, T, T), True where a query may not see a key."""
+    attn_bias: Tensor | None = None
+    """(B or 1, H or 1, T, T), added to the scaled scores. -inf hides a key."""
+    position_bias: Tensor | None = None
+    """(H, 2 T - 1), added likewise: entry `T - 1 + key - query`, by their positions."""
     dropout_p: float | None = None
     maps: Part | None = None
     """Which of the probabilities to return."""

@@ -1,5 +1,8 @@
 """Attention as it is written in the textbook. Every other kernel is tested against this."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -53,36 +56,59 @@ def probabilities(
     """The softmax of the scores: (B, H, T, d) twice -> (B, heads, rows, T)."""
     q, k = take(take(q, 1, heads), 2, rows), take(k, 1, heads)
     scores = (q * attention.score_scale) @ k.mT
-    hidden = hidden_keys(attention, layout, q.device, heads, rows)
+    bias, hidden = bias_and_mask(attention, layout, q.device, heads, rows)
+    dtype = scores.dtype
+    if bias is not None:  # a large bias would leave half precision no digits for the scores
+        precise = torch.promote_types(dtype, torch.float32)
+        scores = scores.to(precise) + bias.to(precise)
     if hidden is None:
-        return scores.softmax(-1, dtype=scores.dtype)
+        return scores.softmax(-1, dtype=scores.dtype).to(dtype)
     if layout.skip_padding and layout.mask is not None:
         hidden = hidden | take(layout.mask, 1, rows)[:, None, :, None]
     # The softmax of a row of -inf is NaN, so a query that sees no key gets finite scores instead.
     low = torch.where(hidden.all(-1, keepdim=True), 0, -torch.inf).to(scores.dtype)
-    return torch.where(hidden, low, scores).softmax(-1, dtype=scores.dtype).masked_fill(hidden, 0)
+    weights = torch.where(hidden, low, scores).softmax(-1, dtype=scores.dtype)
+    return weights.masked_fill(hidden, 0).to(dtype)
 
 
-def hidden_keys(
+def bias_and_mask(
     attention: Attention,
     layout: Layout,
     device: torch.device,
     heads: Indices = None,
     rows: Indices = None,
     columns: Indices = None,
-) -> Tensor | None:
-    """True where a query may not see a key. It broadcasts to (B, heads, rows, columns)."""
-    reasons = []
+) -> tuple[Tensor | None, Tensor | None]:
+    """What is added to the scores, and True where a query may not see a key.
+
+    Both broadcast to (B, heads, rows, columns). Where a key is hidden the bias may be anything.
+    """
+
+    def part_of(pairs: Tensor) -> Tensor:
+        pairs = pairs if pairs.shape[1] == 1 else take(pairs, 1, heads)
+        return take(take(pairs, 3, columns), 2, rows)
+
+    def positions(indices: Indices) -> Tensor:
+        return take(torch.arange(layout.length, device=device), 0, indices)
+
+    biases, masks = [], []
+    if attention.attn_bias is not None:
+        biases.append(part_of(attention.attn_bias))
+    if attention.position_bias is not None:
+        entries = layout.length - 1 + positions(columns) - positions(rows)[:, None]
+        biases.append(take(attention.position_bias, 0, heads)[None, :, entries])
     if layout.mask is not None:
-        reasons.append(take(layout.mask, 1, columns)[:, None, None, :])
+        masks.append(take(layout.mask, 1, columns)[:, None, None, :])
     if attention.window is not None:
-        positions = torch.arange(layout.length, device=device)
-        far = attention.window.hides(take(positions, 0, rows), take(positions, 0, columns))
-        reasons.append(far[None, None])
-    hidden = None
-    for reason in reasons:
-        hidden = reason if hidden is None else hidden | reason
-    return hidden
+        masks.append(attention.window.hides(positions(rows), positions(columns))[None, None])
+    if attention.attn_mask is not None:
+        masks.append(part_of(attention.attn_mask))
+    masks += [bias == -torch.inf for bias in biases]
+    return _combined(biases, torch.add), _combined(masks, torch.logical_or)
+
+
+def _combined(terms: list[Tensor], combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor | None:
+    return functools.reduce(combine, terms) if terms else None
 
 
 def chosen_maps(q: Tensor, k: Tensor, attention: Attention, layout: Layout) -> Tensor | None:

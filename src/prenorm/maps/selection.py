@@ -113,7 +113,9 @@ def _resolve(name: str, indices: Sequence[int] | None, size: int) -> list[int] |
     if indices is None:
         return None
     for index in indices:
-        if not -size <= index < size:
+        if torch.compiler.is_compiling():  # a jagged input's length is known only at run time
+            internals.assume(index < size if index >= 0 else -size <= index)
+        elif not -size <= index < size:
             raise IndexError(
                 f"Select: {index} is not in the range of {name}, {-size} to {size - 1}"
             )

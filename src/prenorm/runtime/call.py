@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from prenorm.kernels.attention import Attention
 from prenorm.kernels.backend import Stream
-from prenorm.runtime import checks, external, modules
+from prenorm.runtime import checks, external, internals, modules
 from prenorm.runtime.request import Request
 from prenorm.runtime.route import Route
 
@@ -32,6 +32,8 @@ class Call:
             normalized: tells whether the stream passes a norm before each matmul.
         """
         layout = self.layout
+        if layout.jagged is not None:
+            return self.backend.stream(x.values() if layout.packed else layout.scatter(x.values()))
         if layout.packed or layout.mask is None or layout.skip_padding:
             return self.backend.pack(x if layout.packed else layout.zero_padding(x))
         # An overflow in a padded row would reach the weights' gradients as 0 x inf. Two rows are
@@ -45,8 +47,13 @@ class Call:
 
     def leave(self, x: Stream) -> Tensor:
         """The stream -> the caller's output."""
+        layout = self.layout
+        if layout.jagged is not None:
+            values = self.backend.tensor(x)
+            values = values if layout.packed else layout.gather(values)
+            return internals.jagged_like(layout.jagged, values)
         padded = self.backend.unpack(x)
-        return padded if self.layout.packed else self.layout.zero_padding(padded)
+        return padded if layout.packed else layout.zero_padding(padded)
 
     def maps(self, weights: Stream | None) -> Tensor | None:
         """The maps of a layer, as the caller gets them."""
@@ -113,5 +120,7 @@ class Call:
         out, weights = self.backend.attend(kernel, q, k, v, attention)
         if (factors := self.request.head_mask) is not None:
             heads = self.backend.tensor(out).unflatten(-1, (attention.heads, -1))
-            out = (heads * factors.to(heads).unsqueeze(-1)).flatten(-2)
+            factors = factors.to(heads).unsqueeze(-1)
+            factors = factors if factors.dim() == 2 else self.layout.per_sequence(factors)
+            out = self.backend.stream((heads * factors).flatten(-2))
         return out, weights

@@ -3,13 +3,15 @@
 import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from prenorm.maps.selection import Select, resolve
+from prenorm.runtime import internals
 from prenorm.runtime.layout import Layout, compute_dtype
 
 
@@ -27,12 +29,27 @@ def check_rate(name: str, rate: float) -> None:
 
 
 def check_input(x: Tensor, mask: Tensor | None, d_model: int | None) -> None:
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.is_nested:
-        raise TypeError(f"x must be a dense floating-point tensor (B, T, D); got {_kind(x)}")
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor (B, T, D); got {_kind(x)}")
+    if x.is_nested:
+        return _check_jagged(x, mask, d_model)
     if x.dim() != 3 or (d_model is not None and x.shape[2] != d_model):
         hint = "; for a single sequence write x[None]" if x.dim() == 2 else ""
         raise ValueError(f"x must be (B, T, {d_model or 'D'}); got {tuple(x.shape)}{hint}")
     check_mask(mask, x.shape[0], x.shape[1], x.device)
+
+
+def _check_jagged(x: Any, mask: Tensor | None, d_model: int | None) -> None:
+    if x.layout != torch.jagged:
+        raise TypeError("a nested x must be jagged: build it with layout=torch.jagged")
+    if mask is not None:
+        raise ValueError("a jagged x has no padding, so it takes no padding_mask")
+    if x.lengths() is not None:
+        raise ValueError("a jagged x must have no gaps between its sequences; write x.contiguous()")
+    shape = x.values().shape
+    width = d_model or shape[-1]
+    if x.dim() != 3 or shape[1] != width or not internals.is_jagged_in_length(x):
+        raise ValueError(f"x must be (B, T, {d_model or 'D'}), jagged in T; got {tuple(x.shape)}")
 
 
 def check_mask(mask: Tensor | None, batch: int, length: int, device: torch.device) -> None:
@@ -56,7 +73,9 @@ def check_mask(mask: Tensor | None, batch: int, length: int, device: torch.devic
         )
 
 
-def check_head_mask(head_mask: Tensor | None, heads: int | None, layers: int | None = None) -> None:
+def check_head_mask(
+    head_mask: Tensor | None, batch: int, heads: int | None, layers: int | None = None
+) -> None:
     """`heads` is None where an attention of the user's does not say how many it has."""
     if head_mask is None:
         return
@@ -66,9 +85,57 @@ def check_head_mask(head_mask: Tensor | None, heads: int | None, layers: int | N
             f"got {_kind(head_mask)}"
         )
     last = head_mask.shape[-1] if heads is None and head_mask.dim() else heads
-    shape = (last,) if layers is None else (layers, last)
-    if head_mask.shape != shape:
-        raise ValueError(f"head_mask must be {shape}, one factor a head; got {(*head_mask.shape,)}")
+    lead = () if layers is None else (layers,)
+    shared, each = (*lead, last), (*lead, batch, last)
+    if head_mask.shape != (each if head_mask.dim() == len(each) else shared):
+        raise ValueError(
+            f"head_mask must be {shared}, one factor a head, or {each} for each sequence; "
+            f"got {(*head_mask.shape,)}"
+        )
+
+
+def check_attn_mask(attn_mask: object) -> None:
+    if attn_mask is not None and not _is_dense(attn_mask, lambda x: x.dtype == torch.bool):
+        raise TypeError(
+            f"attn_mask must be a torch.bool tensor, True where a query may not see a key; got "
+            f"{_kind(attn_mask)}. Pass a mask that is added to the scores as attn_bias=."
+        )
+
+
+def check_attn_bias(attn_bias: object) -> None:
+    if attn_bias is not None and not _is_dense(attn_bias, Tensor.is_floating_point):
+        raise TypeError(
+            f"attn_bias must be a floating-point tensor, which is added to the scores; got "
+            f"{_kind(attn_bias)}. Pass one that is True at hidden keys as attn_mask=."
+        )
+
+
+def by_pair(
+    name: str, pairs: Tensor | None, layout: Layout, heads: int, device: torch.device
+) -> Tensor | None:
+    """A mask or a bias with an entry for each query and key, as (B or 1, H or 1, T, T)."""
+    if pairs is None:
+        return None
+    batch, length, shape = layout.batch, layout.length, pairs.shape
+    if pairs.dim() == 3:
+        raise ValueError(
+            f"{name} of three dimensions, {(*shape,)}, is ambiguous. Write {name}[:, None] if it "
+            f"has one entry for each sequence, and {name}[None] if for each head."
+        )
+    fits = pairs.dim() in (2, 4) and shape[-2] == length and shape[-1] == length
+    if fits and pairs.dim() == 4:
+        fits = (shape[0] == 1 or shape[0] == batch) and (shape[1] == 1 or shape[1] == heads)
+    if not fits:
+        raise ValueError(
+            f"{name} must be (T, T) = {(length, length)}, or (B, H, T, T) = "
+            f"{(batch, heads, length, length)} with 1 for B or H where it is the same for all; "
+            f"got {(*shape,)}. Padding goes in padding_mask."
+        )
+    if pairs.device != device:
+        raise ValueError(
+            f"{name} is on {pairs.device} and the input on {device}; write `{name}.to(x.device)`"
+        )
+    return pairs if pairs.dim() == 4 else pairs[None, None]
 
 
 def check_dtype(dtype: torch.dtype, weight: Tensor | None, matmuls: torch.dtype) -> None:
@@ -83,7 +150,7 @@ def check_maps_fit(
     x: Tensor, layout: Layout, layers: Iterable[tuple[bool | Select, int | None]]
 ) -> None:
     """Refuse maps that outsize the memory. `layers` holds each layer's request and head count."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor:
+    if torch.compiler.is_compiling() or type(x.values() if x.is_nested else x) is not Tensor:
         return
     batch, length = int(layout.batch), int(layout.length)
     parts = [(resolve(asked, heads, length), heads) for asked, heads in layers if asked and heads]
@@ -111,7 +178,11 @@ def memory_of(device: torch.device) -> float:
     return min(limits)
 
 
+def _is_dense(value: object, has_dtype: Callable[[Tensor], bool]) -> bool:
+    return isinstance(value, Tensor) and not value.is_nested and has_dtype(value)
+
+
 def _kind(value: object) -> str:
     if isinstance(value, Tensor):
-        return "a nested tensor" if value.is_nested else str(value.dtype)
+        return f"a nested tensor of {value.dtype}" if value.is_nested else str(value.dtype)
     return type(value).__name__

@@ -62,7 +62,7 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     if layer is None:
         raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
     x = args[0] if args else kwargs.get("x")
-    if layer is module or (_is_stream(x) and layer.d_model in (None, x.shape[2])):
+    if layer is module or (_is_stream(x) and layer.d_model in (None, x.size(-1))):
         return _explain(_intercept(layer.forward, *args, **kwargs))
     if len(args) == 1 and isinstance(x, Mapping) and not _takes_positional(module):
         args, kwargs = (), {**x, **kwargs}  # a tokenizer's output
@@ -146,5 +146,6 @@ def _called(module: nn.Module, call: Call, x: Tensor) -> tuple[str, list[str], E
     if layer is None:
         return f"your {type(module).__name__}", [], None
     layout = call.layout
+    x = layout.scatter(x.values()) if x.is_nested else x
     own = _explain(_intercept(layer.start, x, layout.mask, layout.skip_padding, call.request))
     return own.attention, [], own

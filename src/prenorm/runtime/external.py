@@ -16,7 +16,7 @@ def call_attention(
     attn: nn.Module, x: Tensor, layout: Layout, request: Request
 ) -> tuple[Tensor, Tensor | None]:
     need_weights, options = request.need_weights, _options(attn, request)
-    options["key_padding_mask"] = layout.given_mask
+    options["key_padding_mask"] = layout.users_mask()
     if "skip_padding" in inspect.signature(attn.forward).parameters:  # ours, or a subclass
         out, weights = attn(
             x, need_weights=need_weights, skip_padding=layout.skip_padding, **options
@@ -48,7 +48,7 @@ def call_block(
                 f"the encoder has skip_padding=False, but {type(block).__name__} skips its padding "
                 "and its forward takes no skip_padding=; build the block with skip_padding=False"
             )
-    x, weights = block(x, layout.given_mask, need_weights=need_weights, **options)
+    x, weights = block(x, layout.users_mask(), need_weights=need_weights, **options)
     if skips or weights is None:
         return x, weights
     rows = need_weights.rows if isinstance(need_weights, Select) else None

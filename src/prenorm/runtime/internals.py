@@ -134,16 +134,39 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
+def is_jagged_in_length(nested: Tensor) -> bool:
+    """Whether its second dimension is the one that varies."""
+    return getattr(nested, "_ragged_idx", 1) == 1
+
+
+def jagged_like(nested: Any, values: Tensor) -> Tensor:
+    """A jagged tensor of these values, with the offsets and the cached lengths of another."""
+    lengths = {
+        f"{end}_seqlen": getattr(nested, f"_maybe_{end}_seqlen", None) for end in ("min", "max")
+    }
+    return torch.nested.nested_tensor_from_jagged(values, nested.offsets(), **lengths)
+
+
 # The compiler
-
-
-is_tracing: Callable[[], bool] = _optional("jit.is_tracing") or (lambda: False)
 
 
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its import of the compiler and of Triton."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+_is_tracing = _optional("jit.is_tracing")
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """By torch.export or jit.trace. If traced, `is_exporting` is true under compile in 2.11."""
+    return bool(torch.compiler.is_exporting() or (_is_tracing and _is_tracing()))
+
+
+assume: Callable[[bool], None] = _optional("_check") or (lambda condition: None)
+"""Tells the compiler a fact about a size that depends on the data. It is checked at run time."""
 
 
 def register_constant(kind: type) -> None:

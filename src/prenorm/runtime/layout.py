@@ -6,8 +6,10 @@ packed, (N, ...), with the N real tokens of all sequences one after another.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from prenorm.kernels.operator import operator
@@ -20,8 +22,8 @@ class Layout:
 
     batch: int
     length: int
-    mask: Tensor | None = None
-    """(B, T), True at padding. None if every token is real."""
+    padding: Tensor | None = None
+    """(B, T), True at padding. None if every token is real, or if `offsets` says it all."""
     skip_padding: bool = False
     """Whether outputs and map rows are zero at padding. This fixes values; `packed` never does."""
     places: Tensor | None = None
@@ -31,7 +33,32 @@ class Layout:
     packed: bool = False
     """Whether the stream is packed."""
     given_mask: Tensor | None = None
-    """For the user's own modules: the mask as it came, even if it marks no padding."""
+    """The mask as it came, even if it marks no padding."""
+    jagged: Tensor | None = None
+    """The input, if that is a nested tensor. T is then the length of its longest sequence."""
+
+    @classmethod
+    def of_jagged(cls, x: Tensor) -> "Layout":
+        nested: Any = x
+        offsets, count = nested.offsets().long(), nested.values().shape[0]
+        length = _longest_length(offsets, count)
+        tokens = torch.arange(count, device=x.device)
+        sequences = torch.searchsorted(offsets, tokens, right=True) - 1
+        places = sequences * length + tokens - offsets[sequences]
+        batch = offsets.shape[0] - 1
+        return cls(batch, length, skip_padding=True, places=places, offsets=offsets, jagged=x)
+
+    @property
+    def mask(self) -> Tensor | None:
+        """(B, T), True at padding. For a jagged input it is made only where it is needed."""
+        if self.jagged is None or self.offsets is None:
+            return self.padding
+        positions = torch.arange(self.length, device=self.offsets.device)
+        return positions >= self.offsets.diff().unsqueeze(1)
+
+    def users_mask(self) -> Tensor | None:
+        """The padding mask for a module of the user's."""
+        return self.mask if self.given_mask is None else self.given_mask
 
     def find_tokens(self) -> None:
         """Fill in `places` and `offsets`. This is the one step that waits for the device."""
@@ -40,17 +67,24 @@ class Layout:
         starts = torch.arange(self.batch + 1, device=self.mask.device) * self.length
         self.offsets = torch.searchsorted(self.places, starts)
 
+    def is_empty(self) -> bool:
+        return self.batch == 0 or self.length == 0
+
     def pack(self, x: Tensor) -> Tensor:
         """(B, T, ...) -> the stream."""
-        if not self.packed:
-            return x
+        return self.gather(x) if self.packed else x
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """The stream -> (B, T, ...)."""
+        return self.scatter(x) if self.packed else x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """(B, T, ...) -> (N, ...)."""
         assert self.places is not None
         return x.flatten(0, 1).index_select(0, self.places)
 
-    def unpack(self, x: Tensor) -> Tensor:
-        """The stream -> (B, T, ...). Tokens that it does not hold are zero."""
-        if not self.packed:
-            return x
+    def scatter(self, x: Tensor) -> Tensor:
+        """(N, ...) -> (B, T, ...), zero at padding."""
         assert self.places is not None
         # Indexed in two dimensions, so that the result is no view: FSDP2 needs that.
         padded = x.new_zeros(self.batch, self.length, *x.shape[1:])
@@ -92,6 +126,35 @@ def _real_places(mask: Tensor) -> Tensor:
 def real_places(mask: Tensor) -> Tensor:
     """An operator, as `nonzero` would break a compiled graph."""
     return _real_places(mask).clone()
+
+
+def _longest_length(offsets: Tensor, count: int) -> Any:
+    if not torch.compiler.is_compiling():
+        return _longest(offsets, count).shape[0]
+    if not count:
+        return 0
+    if internals.is_exporting():  # standard operators alone, some of which must know that T > 1
+        length, least = offsets.diff().max().clamp(min=2).item(), 2
+    else:
+        length, least = longest(offsets, count).shape[0], 1
+    internals.assume(length >= least)
+    return length
+
+
+def _longest(offsets: Tensor, count: int) -> Tensor:
+    """An empty tensor, (T, 0), whose size is the length of the longest sequence."""
+    lengths = F.pad(offsets.diff(), (0, 1))
+    first, last, least, most = torch.stack([offsets[0], offsets[-1], *lengths.aminmax()]).tolist()
+    if first != 0 or last != count or least < 0:
+        raise ValueError(
+            f"the offsets of a jagged x must rise from 0 to its {count} tokens; got {offsets}"
+        )
+    return offsets.new_empty(most, 0)
+
+
+@operator(lambda offsets, count: offsets.new_empty(internals.unknown_size(), 0))
+def longest(offsets: Tensor, count: int) -> Tensor:
+    return _longest(offsets, count)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

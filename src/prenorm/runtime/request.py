@@ -12,6 +12,8 @@ class Request(NamedTuple):
 
     need_weights: bool | Select = False
     head_mask: Tensor | None = None
+    attn_mask: Tensor | None = None
+    attn_bias: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         """The keywords that were given a tensor."""

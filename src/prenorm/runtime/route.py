@@ -40,7 +40,10 @@ class Route(NamedTuple):
 def choose(module: nn.Module, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
     if mask is not None and torch.is_grad_enabled():
         mask = mask.clone()  # the backward pass reads it, when the caller may have refilled it
-    layout = Layout(x.shape[0], x.shape[1], mask, skip_padding, given_mask=mask)
+    if x.is_nested:
+        layout, x = Layout.of_jagged(x), x.values()
+    else:
+        layout = Layout(x.shape[0], x.shape[1], mask, skip_padding, given_mask=mask)
     if x.is_cpu:
         openmp.ask_only_for_what_is_granted()
     if reason := _why_reference(module, x):
@@ -53,10 +56,9 @@ def choose(module: nn.Module, x: Tensor, mask: Tensor | None, skip_padding: bool
     if mask is not None and backend.worth_finding_tokens(x, may_pack=not why_padded):
         layout.find_tokens()
         assert layout.places is not None
-        full = not torch.compiler.is_compiling() and len(layout.places) == mask.numel()
-        if full:
-            layout.mask = layout.places = layout.offsets = None
-        layout.packed = skip_padding and not why_padded and not full
+        if not torch.compiler.is_compiling() and len(layout.places) == mask.numel():
+            layout.padding = layout.places = layout.offsets = None
+    layout.packed = layout.places is not None and layout.skip_padding and not why_padded
     return Route(backend(layout, x.device), not global_hooks, why_padded, why_stock)
 
 
@@ -65,19 +67,13 @@ def _why_reference(module: nn.Module, x: Tensor) -> str | None:
         return f"this torch lacks {internals.LACKING[0]}"
     if internals.under_transform():
         return "a torch.func transform or forward-mode AD is active"
-    if _exporting():
+    if internals.is_exporting():
         return "the module is being exported"
     if internals.under_dispatch_mode():
         return "a dispatch mode is active"
     if type(x) not in internals.PLAIN_TENSORS or x.is_meta:
         return "the input is a meta tensor, or of a tensor subclass"
     return "the call is inside reference()" if inside_reference(module, x) else None
-
-
-@internals.constant_when_compiled
-def _exporting() -> bool:
-    """By torch.export or jit.trace. If traced, `is_exporting` is true under compile in 2.11."""
-    return bool(torch.compiler.is_exporting() or internals.is_tracing())
 
 
 def _backend_for(x: Tensor) -> tuple[type[Backend], str | None]:

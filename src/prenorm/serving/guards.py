@@ -47,7 +47,7 @@ def refuse_gradients(*inputs: object) -> None:
             "a frozen module has no gradient, but its input asks for one: "
             "call it under torch.no_grad(), or use the original"
         )
-    if internals.is_tracing() or torch.compiler.is_exporting():
+    if internals.is_exporting():
         raise RuntimeError("a frozen module cannot be traced or exported: use the original")
 
 

@@ -18,7 +18,7 @@ class Triton(Kernel):
     options = ("window", "dropout_p", "maps")
 
     def refuses(self, attention: Attention, layout: Layout) -> str | None:
-        if layout.batch == 0 or layout.length == 0:
+        if layout.is_empty():
             return "takes no empty batch"
         if attention.head_size > tiles.LARGEST_HEAD:
             return f"takes heads of at most {tiles.LARGEST_HEAD}"

@@ -43,22 +43,17 @@ class CudaLayout(Layout):
         shared = {name: getattr(layout, name) for name in _FIELDS}
         return cls(**shared, queries=keys if layout.skip_padding else every_place, keys=keys)
 
-    def pack(self, x: Tensor) -> Tensor:
-        return self._real_rows(x) if self.packed else x
+    def gather(self, x: Tensor) -> Tensor:
+        return cuda_pack(x, self.keys.places, self.keys.ranks, self.batch, self.length)
 
-    def unpack(self, x: Tensor) -> Tensor:
-        if not self.packed:
-            return x
+    def scatter(self, x: Tensor) -> Tensor:
         return cuda_unpack(x, self.keys.places, self.keys.ranks, self.batch, self.length)
 
     def key_rows(self, x: Tensor) -> Tensor:
         """Keys or values in the stream's layout -> the rows that `keys` describes."""
         if self.packed:
             return x
-        return x.flatten(0, 1) if self.places is None else self._real_rows(x)
-
-    def _real_rows(self, x: Tensor) -> Tensor:
-        return cuda_pack(x, self.keys.places, self.keys.ranks, self.batch, self.length)
+        return x.flatten(0, 1) if self.places is None else self.gather(x)
 
     def geometry(self, window: Window | None) -> Geometry:
         before, after = (window.before, window.after) if window else (None, None)

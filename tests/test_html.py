@@ -1,5 +1,7 @@
 """The interactive page, driven in headless Chromium."""
 
+import json
+import re
 import shutil
 
 import pytest
@@ -94,6 +96,14 @@ def test_tokens_stay_text(show):
     tab = show(plot.html([attention(1, 1, 15, 15)], [*tokens, "\n", "\ud800"], heads=["<s>"]))
     assert texts(tab, ".pn-token") == [*tokens, r"\n", r"\ud800"]
     assert tab.locator("s, img").count() == 0
+
+
+def test_the_saved_page_spells_out_what_no_font_draws(tmp_path):
+    odd, spelled = ["\0", "\ud800", "\ufffe"], [r"\x00", r"\ud800", r"\ufffe"]
+    path = tmp_path / "view.html"
+    plot.html([attention(1, 3, 3, 3)], odd, rows=odd[::-1], heads=odd).save(path)
+    data = json.loads(re.search('application/json">(.*?)</script>', path.read_text("utf-8"))[1])
+    assert data["keys"] == data["heads"] == data["queries"][::-1] == spelled
 
 
 def test_nan_is_shown_in_its_own_row(show):

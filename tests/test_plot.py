@@ -2,6 +2,7 @@
 
 import sys
 from itertools import pairwise
+from xml.etree import ElementTree
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -120,6 +121,25 @@ def test_labels_are_literal_in_every_format(tmp_path, kind, magic):
     if kind == "svg":
         for text in ["$x$", r"$\nope$", r"\$", "&lt;s&gt;", r"\n"]:
             assert path.read_text().count(f">{text}</text>") == 2
+
+
+@pytest.mark.parametrize("kind", ["svg", "pdf", "png"])
+def test_what_no_font_draws_is_spelled_out_wherever_it_stands(tmp_path, kind):
+    odd, spelled = "\0\ud800\ufffe\uffff", r"\x00\ud800\ufffe\uffff"
+    title, tokens, path = f"title\n{odd}", list(odd), tmp_path / f"map.{kind}"
+    labelled = {"title", spelled, r"\x00", r"\ud800", r"\ufffe", r"\uffff"}
+    for figure, expected in [
+        (plot.heatmap(attention(4, 4), tokens, title=title), labelled),
+        (plot.heatmap(attention(4, 4), rows=tokens, title=title), labelled),
+        (plot.grid(attention(1, 1, 4, 4), heads=[odd], title=title), {spelled, f"head {spelled}"}),
+        (plot.overlay(attention(5), np.zeros((4, 4)), title=title), {"title", spelled}),
+    ]:
+        with plt.rc_context({"svg.fonttype": "none"}):
+            figure.savefig(path)
+        texts = (text.get_text().split("\n") for text in figure.findobj(plt.Text))
+        assert expected <= {line for lines in texts for line in lines}
+        if kind == "svg":
+            assert expected <= set(ElementTree.parse(path).getroot().itertext())
 
 
 def test_512_labels_thin_out_and_come_back_on_zoom():

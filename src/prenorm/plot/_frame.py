@@ -1,6 +1,5 @@
 """Decides which rows and columns of a map are shown, and what they are called."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._inputs import Floats, as_floats, check_index
+from ._text import visible
 
 Rows: TypeAlias = Sequence[int] | Sequence[str]
 
@@ -54,7 +54,7 @@ def find_frame(
 
     if positions is None:
         names = [f"row {i}" for i in range(height)] if rows is None else rows
-        return Frame(list(range(height)), columns, [*map(_visible, names)], [*labels.values()])
+        return Frame(list(range(height)), columns, [*map(visible, names)], [*labels.values()])
     kept = [i for i, position in enumerate(positions) if position in labels]
     if not kept:
         raise ValueError(f"nothing to draw: rows {positions} are all padding")
@@ -82,16 +82,10 @@ def _label_columns(tokens: Sequence[str] | None, columns: list[int], length: int
     if tokens is None:
         return {column: str(column) for column in columns}
     if len(tokens) == length:
-        return {column: _visible(tokens[column]) for column in columns}
+        return {column: visible(tokens[column]) for column in columns}
     if len(tokens) == len(columns):
-        return {column: _visible(token) for column, token in zip(columns, tokens, strict=True)}
+        return {column: visible(token) for column, token in zip(columns, tokens, strict=True)}
     raise ValueError(
         f"got {len(tokens)} tokens for {length} positions, of which {len(columns)} look real. Give"
         " a token for every position or every real one; padding_mask= says which are real"
     )
-
-
-def _visible(token: object) -> str:
-    """Spells out control characters and lone surrogates, which no font draws and SVG forbids."""
-    text = str(token.item() if isinstance(token, Tensor) else token)
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ._text import visible
+
 Array: TypeAlias = Tensor | NDArray[Any]
 Maps: TypeAlias = Sequence[Array | None] | Array
 Floats: TypeAlias = NDArray[np.float32]
@@ -88,4 +90,4 @@ def name_heads(heads: Sequence[int | str] | None, layers: dict[int, Tensor]) -> 
     count = max(len(layer) for layer in layers.values())
     if heads is not None and len(heads) != count:
         raise ValueError(f"got {len(heads)} entries in heads for maps of {count} heads")
-    return [str(head) for head in (range(count) if heads is None else heads)]
+    return [visible(head) for head in (range(count) if heads is None else heads)]

@@ -25,6 +25,7 @@ from ._inputs import (
     read_map,
     read_mask,
 )
+from ._text import visible_lines
 from ._ticks import LITERAL, label_axis
 
 
@@ -109,7 +110,7 @@ def grid(
     if vmax is not None:
         parent.colorbar(image, ax=panels, pad=0.02, aspect=40).ax.tick_params(labelsize=8)
     if title is not None:
-        parent.suptitle(title, **LITERAL)
+        parent.suptitle(visible_lines(title), **LITERAL)
     return _finish(panels[0, 0])
 
 
@@ -188,7 +189,7 @@ def _panels(ax: object, layers: int, heads: int, flat: bool) -> NDArray[Any]:
 
 def _finish(ax: Axes, title: str | None = None) -> Figure:
     if title is not None:
-        ax.set_title(title, **LITERAL)
+        ax.set_title(visible_lines(title), **LITERAL)
     figure = ax.figure.figure  # past a subfigure, which cannot be saved
     assert isinstance(figure, Figure)
     return figure

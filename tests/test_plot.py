@@ -62,6 +62,18 @@ def test_causal_and_windowed_zeros_are_not_padding(kind):
         plot.heatmap(weights[:2], WORDS[:4])
 
 
+def test_a_real_token_that_no_query_sees_is_kept():
+    previous = (torch.arange(5) - 1).clamp(min=0)
+    sharp = (200 * torch.eye(5)[previous]).softmax(-1)  # nothing comes after the last token
+    assert not sharp[:, -1].any()
+    assert_array_equal(drawn(plot.heatmap(sharp, WORDS).axes[0]), sharp)
+
+    padded = attention(5, 5, hidden=torch.tensor([False, True, False, False, True]))
+    padded[4] = 0
+    for tokens in (WORDS, WORDS[:4]):
+        assert labels(plot.heatmap(padded, tokens).axes[0].xaxis) == WORDS[:4]
+
+
 def test_a_mask_overrules_the_zeros():
     weights = torch.tensor([[1.0, 0.0], [1.0, 0.0]])
     figure = plot.heatmap(weights, padding_mask=torch.tensor([False, False]))

@@ -41,10 +41,12 @@ def find_frame(
 
     if mask is not None:
         real = ~mask
-    elif len(set(positions or ())) == length or (tokens is not None and len(tokens) < length):
-        # A causal or windowed key is still seen by its own query, so with every query at hand an
-        # empty column is padding. With fewer, the count of tokens must confirm it.
-        real = _attended(layers)
+    elif tokens is not None and len(tokens) < length:
+        real = _attended(layers)  # the count of tokens must confirm it
+        if positions and len(set(positions)) == length and real.sum() != len(tokens):
+            real = _real(layers, positions)
+    elif positions and len(set(positions)) == length:
+        real = _real(layers, positions)
     else:
         real = torch.ones(length, dtype=torch.bool)
     columns = real.nonzero().flatten().tolist()
@@ -66,6 +68,23 @@ def _positions(rows: Rows | None, length: int) -> list[int] | None:
     if rows is None or any(isinstance(row, str) for row in rows):
         return None
     return [check_index(int(row), length, "row") for row in rows]
+
+
+def _real(layers: Sequence[Tensor], positions: list[int]) -> Tensor:
+    """(T,), False where maps that hold every query show padding.
+
+    A causal or windowed key is still seen by its own query, so an empty column is padding, unless
+    its weights have underflowed. Then the row decides: that of a real token is never empty.
+    """
+    seen = _attended(layers)
+    if seen.all():
+        return seen
+    asks, sees_itself = torch.zeros_like(seen), torch.zeros_like(seen)
+    for head in (head for layer in layers for head in layer):
+        asks[positions] |= (head != 0).any(1).cpu()
+        sees_itself[positions] |= (head[range(len(head)), positions] != 0).cpu()
+    underflows, padding_has_empty_rows = (seen & ~sees_itself).any(), (~seen & ~asks).any()
+    return seen | asks if underflows or padding_has_empty_rows else seen
 
 
 def _attended(layers: Sequence[Tensor]) -> Tensor:

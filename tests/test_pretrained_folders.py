@@ -136,6 +136,84 @@ def test_load_refuses_to_draw_encoder_weights_at_random(tmp_path):
         load(tmp_path, architecture="ViTModel")
 
 
+def store_without(model, part, folder):
+    model.save_pretrained(folder)
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    kept = {key: tensor.clone() for key, tensor in stored.items() if part not in key}
+    assert len(kept) < len(stored)
+    safetensors.torch.save_file(kept, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_labels": 3}], ids=str)
+@pytest.mark.parametrize(
+    ("family", "head", "part"),
+    [
+        ("Bert", "Model", "embeddings.LayerNorm"),
+        ("Bert", "ForMaskedLM", "word_embeddings"),
+        ("ModernBert", "ForMaskedLM", "embeddings.norm"),
+        ("ViT", "ForImageClassification", "cls_token"),
+        ("Dinov2", "Model", "position_embeddings"),
+        ("Whisper", "ForAudioClassification", "conv2"),
+        ("Whisper", "Model", "encoder.embed_positions"),
+    ],
+)
+def test_only_a_head_may_be_new(family, head, part, options, tmp_path):
+    store_without(tiny(family, head), part, tmp_path)
+    with pytest.raises(ValueError, match=r"lacks .* Only a head may be new"):
+        load(tmp_path, **options)
+
+
+@pytest.mark.parametrize("head", ["Model", "ForConditionalGeneration"])
+def test_a_decoder_is_no_head(head, tmp_path):
+    store_without(tiny("Whisper", head), "decoder.layers.1.fc1", tmp_path)
+    with pytest.raises(ValueError, match=r"lacks .*decoder\.layers\.1"):
+        load(tmp_path)
+
+
+def test_a_new_classifier_excuses_no_other_change_of_shape(tmp_path):
+    tiny("Dinov2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"position_embeddings.*\[1, 10, 16\] and not \[1, 5, 16"):
+        load(tmp_path, num_labels=3, image_size=8)
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture"),
+    [
+        ("Bert", "BertForMultipleChoice"),
+        ("DistilBert", "DistilBertForMaskedLM"),
+        ("ModernBert", "ModernBertForMaskedLM"),
+        ("Esm", "EsmForMaskedLM"),
+        ("ViT", "ViTForMaskedImageModeling"),
+        ("Whisper", "WhisperForAudioClassification"),
+    ],
+)
+def test_every_kind_of_head_may_be_new(family, architecture, tmp_path):
+    model, inputs = tiny(family), inputs_for(family)
+    model.save_pretrained(tmp_path)
+    assert_close(load(tmp_path, architecture=architecture)(**inputs)[0], encode(model, inputs)[0])
+
+
+def test_frequencies_that_are_not_stored_are_computed(tmp_path):
+    model, inputs = tiny("Esm"), inputs_for("Esm")
+    store_without(model, "inv_freq", tmp_path)
+    assert_close(load(tmp_path)(**inputs)[0], encode(model, inputs)[0])
+
+
+@pytest.mark.parametrize(
+    ("head", "part"), [("Model", "pooler"), ("ForSequenceClassification", "classifier")]
+)
+def test_a_random_head_runs_only_if_it_was_asked_for(head, part, tmp_path):
+    model, inputs = tiny("Bert", head), inputs_for("Bert")
+    store_without(model, part, tmp_path)
+    module = load(tmp_path)
+    hidden, _ = module(**inputs)
+    assert_close(hidden, encode(model, inputs)[0])
+    with pytest.raises(ValueError, match=f'lacks {part}.*architecture="Bert{head}"'):
+        module.head(hidden)
+    logits = load(tmp_path, architecture=f"Bert{head}").head(hidden)
+    assert logits.shape == logits_of(model, inputs).shape
+
+
 def test_the_tokenizer_goes_along_and_overwrites_none(tmp_path):
     def tokenizer(*words):
         tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *words]

@@ -10,6 +10,7 @@ from transformers.utils.hub import cached_file
 
 from prenorm.pretrained.blocks import build_encoder
 from prenorm.pretrained.checks import difference, family_of, skeleton_of
+from prenorm.pretrained.drawn import new_weights
 from prenorm.pretrained.module import Moved, Pretrained
 from prenorm.pretrained.table import Family
 
@@ -42,14 +43,10 @@ def load(
         output_loading_info=True,
         **{"ignore_mismatched_sizes": classify, **options},
     )
+    new = new_weights(model, family.trunk_of(model), report)
     module = convert(model)
-    # transformers draws what it cannot read at random, and only warns. That is for heads alone.
-    drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    kept = module.shell.state_dict()
-    if lacking := sorted(key for key in drawn if key not in kept or "_embeddings." in key):
-        raise ValueError(
-            f"{name_or_folder} lacks {len(lacking)} of the encoder's weights, such as {lacking[0]}"
-        )
+    if not classify and architecture is None:
+        module.unread = tuple(new)
     where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
     if file := cached_file(name_or_folder, "config.json", local_files_only=True, **where):
         module.origin = os.path.dirname(os.path.abspath(file))

@@ -17,7 +17,11 @@ class Pretrained(nn.Module):
         encoder: the blocks and the final norm.
         shell: all else of the `transformers` model: embeddings, task head, decoder.
         origin: the folder on this disk that `load` read, where `save` finds the tokenizer.
+        unread: the weights of a head that the checkpoint lacked, if no new head was asked for.
     """
+
+    # Defaults stand here, as modules that 0.1.0 pickled lack these attributes.
+    unread: tuple[str, ...] = ()
 
     def __init__(self, shell: nn.Module, encoder: Encoder, family: Family) -> None:
         super().__init__()
@@ -80,6 +84,12 @@ class Pretrained(nn.Module):
                 f"this {name} has no head that `head` can run. For a new classifier, load it with "
                 "num_labels=; for one vector a sequence, use prenorm.pool; its own modules, a "
                 "decoder among them, are in `.shell`."
+            )
+        modules = tuple(f"{step}." for step in steps if isinstance(step, str))
+        if drawn := [key for key in self.unread if key.startswith(modules)]:
+            raise ValueError(
+                f"the checkpoint lacks {drawn[0]}, so this head is random. To train it as a new "
+                f'one, load the checkpoint with architecture="{name}".'
             )
         if padding_mask is None:
             padding_mask = (hidden == 0).all(-1)

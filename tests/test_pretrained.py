@@ -307,6 +307,30 @@ def test_a_classifier_reads_the_first_real_token(family):
     assert_close(module.head(module(**inputs)[0])[1:2], alone)
 
 
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "DistilBert", "ModernBert"])
+def test_an_answer_gets_no_probability_in_the_padding(family):
+    model, inputs = tiny(family, "ForQuestionAnswering"), inputs_for(family, lengths=(40, 6, 0))
+    module = convert(model)
+    scores = module.head(module(**inputs)[0]).log_softmax(1)
+    alone = logits_of(model, {name: value[1:2, :6] for name, value in inputs.items()})
+    assert_close(scores[1:2, :6], alone.log_softmax(1))
+    assert not scores[1, 6:].exp().any()
+    assert scores.isfinite().all()
+
+
+@pytest.mark.parametrize("head", ["ForQuestionAnswering", "ForSequenceClassification"])
+def test_a_head_that_looks_along_the_sequence_must_know_the_padding(head):
+    module = convert(tiny("ModernBert", head, classifier_pooling="mean"))
+    inputs = inputs_for("ModernBert")
+    expected = module.head(module(**inputs)[0])
+    module.encoder.skip_padding = False
+    hidden, _ = module(**inputs)
+    with pytest.raises(ValueError, match="attention_mask == 0"):
+        module.head(hidden)
+    actual = module.head(hidden, inputs["attention_mask"] == 0)
+    assert_close(actual.softmax(1), expected.softmax(1))
+
+
 def test_a_token_head_takes_chosen_tokens():
     model, inputs = tiny("Bert", "ForMaskedLM"), inputs_for("Bert")
     module, chosen = convert(model), inputs["input_ids"] == 5

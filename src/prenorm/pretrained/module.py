@@ -3,10 +3,12 @@
 import inspect
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from prenorm.encoder import Encoder
 from prenorm.maps.selection import Select
+from prenorm.pretrained.heads import mean
 from prenorm.pretrained.table import Family
 
 
@@ -91,7 +93,13 @@ class Pretrained(nn.Module):
                 f"the checkpoint lacks {drawn[0]}, so this head is random. To train it as a new "
                 f'one, load the checkpoint with architecture="{name}".'
             )
+        spans = name.endswith("ForQuestionAnswering")
         if padding_mask is None:
+            if not self.encoder.skip_padding and (spans or mean in steps):
+                raise ValueError(
+                    "with encoder.skip_padding off, the hidden states do not show where the "
+                    "padding is: call head(hidden, attention_mask == 0)"
+                )
             padding_mask = (hidden == 0).all(-1)
         x = hidden
         for step in steps:
@@ -100,6 +108,8 @@ class Pretrained(nn.Module):
                 if isinstance(step, str)
                 else step(x, padding_mask)
             )
+        if spans:  # a softmax runs along the sequence. -inf would make an empty one NaN.
+            return x.masked_fill(padding_mask[..., None], torch.finfo(x.dtype).min)
         return x
 
     def _given(self, **inputs: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Tiny random models of every family give what `transformers` gives."""
 
 import copy
+import operator
 import subprocess
 import sys
 
@@ -422,6 +423,8 @@ def test_an_unknown_family_or_activation_is_refused_by_name():
         lambda layers: layers.pop(1),
         lambda layers: setattr(layers[1].intermediate, "intermediate_act_fn", nn.ReLU()),
         lambda layers: setattr(layers[1].output, "forward", lambda x, residual: residual),
+        lambda layers: setattr(layers[1].attention.self, "scaling", 1.0),
+        lambda layers: setattr(layers[1].output.dropout, "p", 0.0),
         lambda layers: nn.utils.parametrizations.weight_norm(layers[1].output.dense),
     ],
 )
@@ -430,6 +433,33 @@ def test_altered_layers_are_refused(alter):
     alter(model.encoder.layer)
     with pytest.raises(ValueError, match=r"altered: encoder\.layer\.1"):
         convert(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "register"),
+    [
+        ("encoder.layer.1.attention.self.value", "register_forward_hook"),
+        ("encoder.layer.0", "register_forward_pre_hook"),
+        ("encoder.layer.0.output", "register_full_backward_hook"),
+        ("encoder.layer.0.output.dense.weight", "register_hook"),
+        ("encoder", "register_forward_hook"),
+        ("rotary_emb", "register_forward_hook"),
+    ],
+)
+def test_a_hook_that_would_no_longer_run_is_refused(name, register):
+    model, inputs = tiny("Esm"), inputs_for("Esm")
+    expected = encode(model, inputs)[0]  # this leaves the hooks of `transformers` itself behind
+    handle = getattr(operator.attrgetter(name)(model), register)(lambda *_: None)
+    with pytest.raises(ValueError, match=f"hook on model.{name},"):
+        convert(model)
+    handle.remove()
+    assert_close(convert(model)(**inputs)[0], expected)
+
+
+def test_a_hook_on_the_embeddings_carries_over():
+    model, inputs = tiny("Bert"), inputs_for("Bert")
+    model.embeddings.register_forward_hook(lambda module, args, out: 2 * out)
+    assert_close(convert(model)(**inputs)[0], encode(model, inputs)[0])
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import transformers
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from prenorm import Window
+from prenorm import Rotary, Window
 from prenorm.pretrained import convert, load, save
 from tests.test_pretrained import (
+    RATES,
     TINY,
     assert_close,
     config_of,
@@ -253,6 +254,13 @@ def test_lora_trains_merges_and_saves(tmp_path):
         lambda module: module.encoder.blocks[0].ffn.__setitem__(1, nn.GELU("tanh")),
         lambda module: setattr(module.encoder.blocks[0].attn, "window", Window(2, 2)),
         lambda module: setattr(module.shell, "classifier", nn.Linear(16, 7)),
+        lambda module: setattr(module.encoder.blocks[1].attn, "num_heads", 4),
+        lambda module: setattr(module.config, "num_attention_heads", 4),
+        lambda module: setattr(module.encoder.blocks[1].attn, "rotary", Rotary(8)),
+        lambda module: setattr(module.encoder.blocks[1].attn, "dropout", 0.5),
+        lambda module: setattr(module.encoder.blocks[1].norm1, "eps", 0.1),
+        lambda module: setattr(module.shell.get_input_embeddings(), "max_norm", 1.0),
+        lambda module: module.shell.bert.embeddings.position_ids.add_(1),
     ],
 )
 def test_save_refuses_what_transformers_would_load_differently(alter, tmp_path):
@@ -261,6 +269,79 @@ def test_save_refuses_what_transformers_would_load_differently(alter, tmp_path):
     with pytest.raises(ValueError, match="could not load"):
         save(module, tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def rotaries(module):
+    return [block.attn.rotary for block in module.encoder.blocks]
+
+
+@pytest.mark.parametrize(
+    ("family", "alter", "cause"),
+    [
+        ("ModernBert", lambda m: [r.frequencies.mul_(0.5) for r in rotaries(m)], "0.*frequencies"),
+        ("ModernBert", lambda m: setattr(m.config, "classifier_pooling", "mean"), "pools"),
+        ("Esm", lambda m: rotaries(m)[0].frequencies.mul_(1.001), "0.*frequencies"),
+        ("Esm", lambda m: setattr(m.shell.esm.embeddings, "token_dropout", False), "token_dropout"),
+    ],
+)
+def test_save_names_a_setting_that_it_cannot_store(family, alter, cause, tmp_path):
+    module = convert(tiny(family, "ForSequenceClassification"))
+    alter(module)
+    with pytest.raises(ValueError, match=cause):
+        save(module, tmp_path)
+
+
+def test_frequencies_are_saved_where_the_checkpoint_has_a_place_for_them(tmp_path):
+    module, inputs = convert(tiny("Esm")), inputs_for("Esm")
+    for rotary in rotaries(module):
+        rotary.frequencies.mul_(0.5)
+    save(module, tmp_path)
+    assert_close(load(tmp_path)(**inputs)[0], module(**inputs)[0])
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_changed_dropout_is_saved(family, tmp_path):
+    def dropouts(module):
+        return [child for child in module.modules() if isinstance(child, nn.Dropout)]
+
+    module = convert(tiny(family, **dict.fromkeys(RATES.get(family, RATES["Bert"]), 0.25)))
+    for dropout in dropouts(module):
+        dropout.p = 0.0
+    if family == "Whisper":  # two settings are shared with rates that are no modules
+        for child in module.shell.modules():
+            vars(child).update(
+                {k: 0.0 for k in ("dropout", "activation_dropout") if k in vars(child)}
+            )
+    if family in ("Whisper", "ModernBert"):
+        for block in module.encoder.blocks:
+            block.attn.dropout = 0.0
+    save(module, tmp_path)
+    loaded = load(tmp_path)
+    assert {dropout.p for dropout in dropouts(loaded)} == {0}
+    assert loaded.encoder.blocks[0].attn.dropout == module.encoder.blocks[0].attn.dropout
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "ModernBert", "Esm"])
+def test_what_changes_no_result_does_not_stop_a_save(family, tmp_path):
+    module, inputs = convert(tiny(family, "ForSequenceClassification")), inputs_for(family)
+    module.encoder.checkpoint, module.encoder.blocks[0].skip_padding = True, False
+    module.encoder.blocks[0].note = "mine"
+    if family != "Esm":
+        module.config.num_labels, module.shell.classifier = 7, nn.Linear(16, 7)
+    random_state = torch.get_rng_state()
+    save(module.half().float().train(), tmp_path)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert_close(load(tmp_path)(**inputs)[0], module.eval()(**inputs)[0])
+
+
+def test_a_setting_may_come_from_the_class(tmp_path, monkeypatch):
+    """As on a module that was pickled before the setting existed."""
+    module = convert(tiny("Bert"))
+    attn = module.encoder.blocks[0].attn
+    del attn.window
+    monkeypatch.setattr(type(attn), "window", None, raising=False)
+    save(module, tmp_path)
+    torch.testing.assert_close(load(tmp_path).state_dict(), module.state_dict())
 
 
 def test_a_parametrization_made_permanent_is_saved(tmp_path):

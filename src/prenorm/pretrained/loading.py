@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers.utils.hub import cached_file
 
 from prenorm.pretrained.blocks import build_encoder
-from prenorm.pretrained.checks import difference, family_of, skeleton_of
+from prenorm.pretrained.checks import family_of
+from prenorm.pretrained.comparing import difference, hooked, skeleton_of
 from prenorm.pretrained.drawn import new_weights
 from prenorm.pretrained.module import Moved, Pretrained
 from prenorm.pretrained.table import Family
@@ -61,17 +63,37 @@ def convert(model: transformers.PreTrainedModel) -> Pretrained:
             ". Pass the one inside it; from a peft model, the result of merge_and_unload()."
         )
     family = family_of(model.config)
-    trunk, stock = family.trunk_of(model), family.trunk_of(skeleton_of(model))
+    trunk, stock = family.trunk_of(model), family.trunk_of(skeleton_of(model, {}))
     if not hasattr(stock, family.layers.split(".")[0]):
         raise ValueError(f"{type(model).__name__} has no encoder layers at {family.layers!r}")
     for name in family.replaced:
         if found := difference(trunk.get_submodule(name), stock.get_submodule(name), name):
-            raise ValueError(f"cannot convert a model whose layers were altered: {found}")
+            raise ValueError(
+                f"cannot convert a model whose layers were altered: {found}. Give settings to "
+                "from_pretrained, or make the change in the converted model."
+            )
+    if name := hooked(_never_called(model, family)):
+        raise ValueError(
+            f"cannot convert a model with a hook on {name}, which would no longer run. Remove it, "
+            "and register it on the converted model."
+        )
     # deepcopy takes what its memo holds as copied already, so the layers are left behind.
     shell = copy.deepcopy(
         model, {id(trunk.get_submodule(name)): Moved() for name in family.replaced}
     )
     return Pretrained(shell, build_encoder(trunk, family), family).eval()
+
+
+def _never_called(model: nn.Module, family: Family) -> list[tuple[str, nn.Module]]:
+    """The modules that our encoder replaces, and those around them."""
+    trunk = family.trunk_of(model)
+    names = [*family.replaced, *(rope.buffer.split(".")[0] for rope in family.ropes.values())]
+    replaced = {part for name in names for part in trunk.get_submodule(name).modules()}
+    return [
+        (name, module)
+        for name, module in model.named_modules(prefix="model")
+        if not replaced.isdisjoint(module.modules())
+    ]
 
 
 def _model_class(config: Any, family: Family, architecture: str | None, classify: bool) -> Any:

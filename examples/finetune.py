@@ -58,7 +58,7 @@ def main() -> None:
             right = sum((logits.argmax(1) == labels).sum() for logits, labels in predict(held_out))
         print(f"epoch {epoch}: {right / len(held_out):.1%} of {len(held_out)} held-out texts right")
 
-    save(model, args.out)
+    save(model, args.out, tokenizer=tokenizer)
     text = "Cancel the task, and wake up the event loop."
     answer = pipeline("text-classification", args.out)(text)[0]
     print(f"transformers loads {args.out}, and takes {text!r} for {answer['label']}")

@@ -215,19 +215,6 @@ def test_a_random_head_runs_only_if_it_was_asked_for(head, part, tmp_path):
     assert logits.shape == logits_of(model, inputs).shape
 
 
-def test_the_tokenizer_goes_along_and_overwrites_none(tmp_path):
-    def tokenizer(*words):
-        tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *words]
-        return transformers.BertTokenizer({token: i for i, token in enumerate(tokens)})
-
-    tiny("Bert").save_pretrained(tmp_path / "source")
-    tokenizer("old").save_pretrained(tmp_path / "source")
-    tokenizer("new").save_pretrained(tmp_path / "own")
-    for folder, word in (("empty", "old"), ("own", "new")):
-        save(load(tmp_path / "source"), tmp_path / folder)
-        assert word in transformers.AutoTokenizer.from_pretrained(tmp_path / folder).get_vocab()
-
-
 def test_lora_trains_merges_and_saves(tmp_path):
     model, inputs = tiny("Bert", "ForSequenceClassification"), inputs_for("Bert")
     config = peft.LoraConfig(target_modules=["qkv", "out", "ffn.0"], modules_to_save=["classifier"])

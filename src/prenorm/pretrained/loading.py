@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import transformers
 from torch import nn
 from transformers.utils.hub import cached_file
 
+from prenorm.pretrained import files
 from prenorm.pretrained.blocks import build_encoder
 from prenorm.pretrained.checks import family_of
 from prenorm.pretrained.comparing import difference, hooked, skeleton_of
@@ -52,6 +54,11 @@ def load(
     where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
     if file := cached_file(name_or_folder, "config.json", local_files_only=True, **where):
         module.origin = os.path.dirname(os.path.abspath(file))
+        name, origin = os.fspath(name_or_folder), Path(module.origin)
+        module.stamps = frozenset([files.stamp(origin)])
+        # Read now: by the time of a save, the folder may be gone or hold another model.
+        if options.get("local_files_only") or files.fetch(name, origin, options.get("token")):
+            module.files = files.read(origin)
     return module
 
 
@@ -72,16 +79,20 @@ def convert(model: transformers.PreTrainedModel) -> Pretrained:
                 f"cannot convert a model whose layers were altered: {found}. Give settings to "
                 "from_pretrained, or make the change in the converted model."
             )
-    if name := hooked(_never_called(model, family)):
+    if place := hooked(_never_called(model, family)):
         raise ValueError(
-            f"cannot convert a model with a hook on {name}, which would no longer run. Remove it, "
+            f"cannot convert a model with a hook on {place}, which would no longer run. Remove it, "
             "and register it on the converted model."
         )
     # deepcopy takes what its memo holds as copied already, so the layers are left behind.
-    shell = copy.deepcopy(
+    shell: Any = copy.deepcopy(
         model, {id(trunk.get_submodule(name)): Moved() for name in family.replaced}
     )
-    return Pretrained(shell, build_encoder(trunk, family), family).eval()
+    shell.save_pretrained = Moved().forward  # it would write a checkpoint without the layers
+    module = Pretrained(shell, build_encoder(trunk, family), family).eval()
+    if model.name_or_path:
+        module.stamps = frozenset([files.stamp(Path(model.name_or_path))])
+    return module
 
 
 def _never_called(model: nn.Module, family: Family) -> list[tuple[str, nn.Module]]:

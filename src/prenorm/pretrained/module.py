@@ -18,11 +18,15 @@ class Pretrained(nn.Module):
     Attributes:
         encoder: the blocks and the final norm.
         shell: all else of the `transformers` model: embeddings, task head, decoder.
-        origin: the folder on this disk that `load` read, where `save` finds the tokenizer.
+        origin: the folder on this disk that `load` read.
+        files: the tokenizer, processor and pooling that it held then, for `save`.
+        stamps: those of the checkpoints on disk that this model was read from or saved as.
         unread: the weights of a head that the checkpoint lacked, if no new head was asked for.
     """
 
     # Defaults stand here, as modules that 0.1.0 pickled lack these attributes.
+    files: dict[str, bytes] | None = None
+    stamps: frozenset[tuple[int, int] | None] = frozenset()
     unread: tuple[str, ...] = ()
 
     def __init__(self, shell: nn.Module, encoder: Encoder, family: Family) -> None:
@@ -134,7 +138,8 @@ class Moved(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(
             "the layers of the shell have moved to the prenorm encoder. Call the model itself, "
-            "and give its hidden states to `head`, or to a decoder as encoder_outputs=."
+            "and give its hidden states to `head`, or to a decoder as encoder_outputs=. "
+            "To save it, call prenorm.pretrained.save(model, folder)."
         )
 
     __iter__ = forward

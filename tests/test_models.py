@@ -1,6 +1,8 @@
 """Real checkpoints give what `transformers` gives. These tests download about 4 GB."""
 
 import pickle
+import re
+import shutil
 from pathlib import Path
 
 import matplotlib.cbook
@@ -8,15 +10,17 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 import transformers
 from huggingface_hub.errors import HfHubHTTPError
 from PIL import Image
+from sentence_transformers import SentenceTransformer
 from torch.overrides import TorchFunctionMode
 
 import prenorm
 from prenorm.kernels.cpu import hardware
 from prenorm.pretrained import load, save
-from tests.test_pretrained import assert_close, assert_matches, encode, logits_of
+from tests.test_pretrained import assert_close, encode, example_with, gradients_of, logits_of
 
 pytestmark = pytest.mark.models
 
@@ -40,39 +44,21 @@ TEXTS = [
 ]
 PROTEINS = ["MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ" * 3, "MALWMRLL<mask>LLALLALWGPD", "GIVEQ"]
 
-# Where float32 itself is not good to 1e-4, so that a match depends on the order of the sums.
-ROUNDING = {
-    VIT: "transformers' own gradients are 0.9e-4 from float64's",
-    MODERNBERT: "transformers' own gradients are 6e-4 from float64's",
-}
 
-
-def marked(names):
-    return [
-        pytest.param(name, marks=pytest.mark.xfail(reason=ROUNDING[name], raises=AssertionError))
-        if name in ROUNDING
-        else name
-        for name in names
-    ]
-
-
-def both(name):
-    """Ours, and the same checkpoint in `transformers`."""
+def ours(name):
     try:
-        module = load(name)
+        return load(name)
     except OSError as error:
         cause = error.__cause__
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (403, 404):
             pytest.skip(f"{name} is not available: {cause.response.status_code}")
         raise
+
+
+def both(name):
+    """Ours, and the same checkpoint in `transformers`."""
+    module = ours(name)
     return module, type(module.shell).from_pretrained(name, attn_implementation="eager")
-
-
-@torch.no_grad()
-def assert_states_and_maps_match(module, model, inputs):
-    hidden, maps = module(**inputs, need_weights=True)
-    for got, want in zip([hidden, *maps], encode(model, inputs), strict=True):
-        assert_close(got, want)
 
 
 def inputs_for(name, **options):
@@ -90,24 +76,6 @@ def inputs_for(name, **options):
     return processor(texts, padding=True, return_tensors="pt", **options)
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("name", marked(TEXT_MODELS))
-def test_text_states_maps_and_gradients_match(name, side):
-    assert_matches(*both(name), inputs_for(name, padding_side=side))
-
-
-@pytest.mark.parametrize("name", marked([VIT, DINO, WHISPER]))
-def test_image_and_speech_states_maps_and_gradients_match(name):
-    assert_matches(*both(name), inputs_for(name))
-
-
-@pytest.mark.parametrize("side", ["right", "left"])
-@torch.no_grad()
-def test_modernberts_states_match(side):
-    (module, model), inputs = both(MODERNBERT), inputs_for(MODERNBERT, padding_side=side)
-    assert_close(module(**inputs)[0], encode(model, inputs)[0])
-
-
 class NoFloat32(TorchFunctionMode):
     """`transformers` takes softmax and rotary positions in float32 even in a float64 model."""
 
@@ -119,37 +87,133 @@ class NoFloat32(TorchFunctionMode):
         return function(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
 
 
-@pytest.mark.parametrize("name", ROUNDING)
-def test_in_float64_the_sensitive_checkpoints_match_in_full(name):
-    module, model = (each.double() for each in both(name))
+class SdpaMaps(TorchFunctionMode):
+    """SDPA returns no maps. Given the identity for values, they are its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.maps = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.scaled_dot_product_attention:
+            q, k, _ = args
+            identity = torch.eye(k.shape[-2]).expand(*k.shape[:-1], -1)
+            self.maps.append(function(q.detach(), k.detach(), identity, **kwargs))
+        return function(*args, **(kwargs or {}))
+
+
+def results(outputs, probe, owner, gradients):
+    """By name: the hidden states, the maps, and the gradients of a loss on the hidden states."""
+    hidden, *maps = outputs
+    owner.zero_grad()
+    hidden.backward(probe.to(hidden.dtype))
+    found = {"hidden states": hidden.detach()}
+    found |= {f"maps {layer}": each.detach() for layer, each in enumerate(maps)}
+    return found | {f"gradient {name}": g for name, g in gradients().items() if g is not None}
+
+
+def errors(found, exact):
+    """The RMS error of each tensor that both have. Of a sparse one, that of its rows in use."""
+
+    def error(got, want):
+        if want.is_sparse:
+            got, want = got.coalesce().values(), want.coalesce().values()
+        return float(torch.dist(got, want)) / want.numel() ** 0.5
+
+    return {name: error(found[name], exact[name]) for name in found.keys() & exact.keys()}
+
+
+def assert_as_exact_as_transformers(name, inputs):
+    """Against float64, each tensor's RMS error is at most four times that of `transformers`."""
+    module, model = both(name)
+    if name in TEXT_MODELS:  # dense gradients of a whole vocabulary would take most of the time
+        module.shell.get_input_embeddings().sparse = model.get_input_embeddings().sparse = True
+    hidden, maps = module(**inputs, need_weights=True)
+    probe, weights = (
+        torch.randn_like(hidden),
+        dict(module.family.trunk_of(model).named_parameters()),
+    )
+
+    def theirs(attention):
+        model.set_attn_implementation(attention)
+        cast = {k: v.to(model.dtype) if v.is_floating_point() else v for k, v in inputs.items()}
+        with SdpaMaps() as recorded:
+            outputs = encode(model, cast, maps=attention == "eager")
+        rows = inputs["attention_mask"][:, None, :, None] if name in TEXT_MODELS else 1
+        outputs += [maps * rows for maps in recorded.maps]
+        return results(outputs, probe, model, lambda: {n: p.grad for n, p in weights.items()})
+
+    eager, sdpa = theirs("eager"), theirs("sdpa")
+    model.zero_grad()
+    model.double()
     with NoFloat32():
-        assert_matches(module, model, inputs_for(name))
+        exact = theirs("eager")
+    eager, sdpa = errors(eager, exact), errors(sdpa, exact)
+    bound = {key: 4 * max(error, sdpa[key]) for key, error in eager.items()}
+
+    with torch.no_grad():
+        calls = {"inference": errors({"hidden states": module(**inputs)[0]}, exact)}
+    for call, outputs in (("with maps", [hidden, *maps]), ("without maps", module(**inputs)[:1])):
+        calls[call] = errors(
+            results(outputs, probe, module, lambda: gradients_of(module, model)), exact
+        )
+    assert calls["with maps"].keys() == bound.keys()
+    beyond = [
+        f"{call}, {key}: {error:.1e} against a bound of {bound[key]:.1e}"
+        for call, found in calls.items()
+        for key, error in sorted(found.items())
+        if not error <= bound[key]
+    ]
+    assert not beyond, "\n".join(beyond)
 
 
-def test_vits_states_and_maps_match_and_so_do_the_formulas_gradients():
-    (module, model), inputs = both(VIT), inputs_for(VIT)
-    assert_states_and_maps_match(module, model, inputs)
-    with prenorm.reference():
-        assert_matches(module, model, inputs)
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_text_is_as_exact_as_in_transformers(name):
+    assert_as_exact_as_transformers(name, inputs_for(name))
 
 
-OTHER_SIZE = {"crop_size": {"height": 98, "width": 154}}
+@pytest.mark.parametrize("name", [MINILM, MODERNBERT, ESM])
+def test_so_is_text_that_is_padded_on_the_left(name):
+    assert_as_exact_as_transformers(name, inputs_for(name, padding_side="left"))
 
 
-def test_dinov2_takes_another_image_size(monkeypatch):
-    (module, model), inputs = both(DINO), inputs_for(DINO, **OTHER_SIZE)
-    assert_states_and_maps_match(module, model, inputs)
-    monkeypatch.setattr(hardware, "tuning", hardware.STOCK)  # sums in the order of transformers'
-    assert_matches(module, model, inputs)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(VIT, {}), (DINO, {}), (DINO, {"crop_size": {"height": 98, "width": 154}}), (WHISPER, {})],
+    ids=str,
+)
+def test_images_and_speech_are_as_exact_as_in_transformers(name, options):
+    assert_as_exact_as_transformers(name, inputs_for(name, **options))
 
 
-@pytest.mark.xfail(reason="1.3e-4 where oneDNN does the sums", raises=AssertionError)
-def test_dinov2s_gradients_match_at_another_image_size():
-    assert_matches(*both(DINO), inputs_for(DINO, **OTHER_SIZE))
+def test_the_first_example_gives_the_checkpoints_own_vectors_on_long_texts():
+    texts, scope = [TEXTS[1], TEXTS[0] * 2 + TEXTS[1] * 9, TEXTS[0] * 5], {}
+    exec(re.sub("(?m)^texts = .*", f"texts = {texts}", example_with(MINILM)), scope)
+    expected = SentenceTransformer(MINILM, device="cpu").encode(texts, convert_to_tensor=True)
+    assert_close(scope["vectors"], expected)
+
+
+def test_a_sentence_model_is_saved_whole_from_an_empty_cache(tmp_path):
+    texts, folder = [TEXTS[0] * 3, *TEXTS], tmp_path / "saved"
+    module = load(MINILM, cache_dir=tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+    save(module, folder)
+    saved, original = (SentenceTransformer(each).encode(texts) for each in (str(folder), MINILM))
+    assert (saved == original).all()
+
+
+@torch.no_grad()
+def test_an_answer_is_as_likely_with_padding_as_without():
+    module, model = both(name := "distilbert/distilbert-base-cased-distilled-squad")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    pair = {"text": "What was closed?", "text_pair": TEXTS[1], "return_tensors": "pt"}
+    expected = logits_of(model, tokenizer(**pair)).softmax(1)
+    hidden, _ = module(**tokenizer(**pair, padding="max_length", max_length=384))
+    assert_close(module.head(hidden).softmax(1)[:, : expected.shape[1]], expected)
 
 
 def test_esm_turns_by_the_checkpoints_rounded_frequencies():
-    module, _ = both(ESM)
+    module = ours(ESM)
     stored = safetensors.torch.load_file(Path(module.origin, "model.safetensors"))
     rounded = next(tensor for key, tensor in stored.items() if key.endswith("inv_freq"))
     assert torch.equal(module.encoder.blocks[0].attn.rotary.frequencies, rounded)
@@ -190,7 +254,7 @@ def test_whisper_transcribes_from_our_states_and_after_saving(tmp_path):
 
 @torch.no_grad()
 def test_whisper_skips_silence_only_when_asked():
-    (module, _), inputs = both(WHISPER), inputs_for(WHISPER)
+    module, inputs = ours(WHISPER), inputs_for(WHISPER)
     silence = inputs["attention_mask"][:, ::2] == 0
     exact, short = module(**inputs)[0], module(**inputs, padding_mask=silence)[0]
     assert exact[0].any(-1).sum() == 1500
@@ -201,7 +265,7 @@ def test_whisper_skips_silence_only_when_asked():
 @pytest.mark.filterwarnings("ignore:this hardware has no")
 @pytest.mark.parametrize("name", [MINILM, MODERNBERT, VIT])
 def test_frozen_embeddings_stay_close_in_low_precision(name):
-    module, inputs = both(name)[0], inputs_for(name)
+    module, inputs = ours(name), inputs_for(name)
     mask = inputs["attention_mask"] == 0 if "attention_mask" in inputs else None
 
     @torch.no_grad()

@@ -2,8 +2,10 @@
 
 import copy
 import operator
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +59,12 @@ TINY = {
 TEXT_FAMILIES = list(TINY)[:6]
 
 
+def example_with(words):
+    """The code in docs/pretrained.md that holds these words."""
+    page = (Path(__file__).parents[1] / "docs" / "pretrained.md").read_text()
+    return next(code for code in re.findall(r"```python\n(.*?)```", page, re.S) if words in code)
+
+
 def config_of(family, **settings):
     # Weights as large as these make the maps far from uniform, so that a wrong position shows.
     settings = {"initializer_range": 0.3, **TINY[family], **settings}
@@ -86,14 +94,15 @@ def assert_close(actual, expected, tolerance=1e-4, scale=None):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def encode(model, inputs):
+def encode(model, inputs, maps=True):
     """The hidden states and maps from `transformers`, with zeros at padding."""
     whisper = model.config.model_type == "whisper"
-    out = (model.get_encoder() if whisper else model.base_model)(**inputs, output_attentions=True)
+    out = (model.get_encoder() if whisper else model.base_model)(**inputs, output_attentions=maps)
+    attentions = out.attentions or ()
     if whisper or "attention_mask" not in inputs:
-        return [out.last_hidden_state, *out.attentions]
+        return [out.last_hidden_state, *attentions]
     real = inputs["attention_mask"][..., None]
-    return [out.last_hidden_state * real, *(maps * real[:, None] for maps in out.attentions)]
+    return [out.last_hidden_state * real, *(each * real[:, None] for each in attentions)]
 
 
 def gradients_of(module, model):

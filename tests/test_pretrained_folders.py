@@ -16,6 +16,7 @@ from tests.test_pretrained import (
     assert_close,
     config_of,
     encode,
+    example_with,
     inputs_for,
     logits_of,
     tiny,
@@ -229,6 +230,33 @@ def test_lora_trains_merges_and_saves(tmp_path):
         save(adapted.get_base_model(), tmp_path)
     save(adapted.merge_and_unload(), tmp_path)
     assert_close(read_back(model, tmp_path)(**inputs).logits, logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        *((family, "ForSequenceClassification") for family in ("DistilBert", "ModernBert", "Bert")),
+        ("Roberta", "ForQuestionAnswering"),
+        ("Whisper", "ForAudioClassification"),
+    ],
+)
+def test_the_documented_adapter_holds_the_whole_new_head(family, head, tmp_path):
+    def new():
+        return load(tmp_path, architecture=family + head)
+
+    tiny(family, "Model" if family == "Whisper" else "ForMaskedLM").save_pretrained(tmp_path)
+    scope, inputs = {"peft": peft, "model": new()}, inputs_for(family, lengths=(9, 9))
+    exec(example_with("LoraConfig").split("...")[0], scope)
+    adapted = scope["adapted"]
+    train(adapted, lambda: adapted.head(adapted(**inputs)[0]).sin().sum())
+    logits = adapted.head(adapted(**inputs)[0])
+    adapted.save_pretrained(tmp_path / "adapter")
+    save(adapted.merge_and_unload(), tmp_path / "merged")
+    for twin in (
+        peft.PeftModel.from_pretrained(new(), tmp_path / "adapter"),
+        load(tmp_path / "merged"),
+    ):
+        assert_close(twin.head(twin(**inputs)[0]), logits)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ import prenorm
 from examples.corpus import PACKAGES, docstrings
 from prenorm.pretrained import Pretrained, load
 
-LIMIT = 256  # tokens of a text; MiniLM's own limit
+# The limit in tokens, the mean and the unit length are those of this checkpoint.
+MODEL, LIMIT = "sentence-transformers/all-MiniLM-L6-v2", 256
 QUERIES = ["wait until several tasks have finished", "make special characters safe for a URL"]
 
 
@@ -39,10 +40,9 @@ def embed(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("queries", nargs="*", default=QUERIES)
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     args = parser.parse_args()
 
-    model, tokenizer = load(args.model), AutoTokenizer.from_pretrained(args.model)
+    model, tokenizer = load(MODEL), AutoTokenizer.from_pretrained(MODEL)
     examples = [example for part in docstrings() for example in part]
     index = embed(model, tokenizer, [text for text, _ in examples])
     similarities = embed(model, tokenizer, args.queries) @ index.T

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ def difference(module: nn.Module, stock: nn.Module, prefix: str) -> str | None:
             return f"{name} is {anatomy}, where the configuration has {wanted}"
     for name, ours in found.items():
         for key in _settings(ours, theirs := expected[name]):
-            if (value := getattr(ours, key, None)) != (right := getattr(theirs, key)):
+            value, right = getattr(ours, key, None), getattr(theirs, key)
+            if _comparable(value) != _comparable(right):
                 return f"{name}.{key} is {value!r}, where the configuration has {right!r}"
         if "forward" in vars(ours):
             return f"{name} has a forward of its own"
@@ -92,6 +94,13 @@ def _settings(module: nn.Module, stock: nn.Module) -> list[str]:
     if isinstance(stock, nn.Embedding):  # it only stops one row from training
         names.discard("padding_idx")
     return sorted(name for name in names if hasattr(stock, name))
+
+
+def _comparable(value: object) -> object:
+    """Activations keep a method or a `partial`, which equals only itself."""
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    return getattr(value, "__func__", value)
 
 
 def _same(found: Tensor, right: Tensor) -> bool:

@@ -66,7 +66,11 @@ def route(request, monkeypatch):
 
 
 # `make test PYTHON=...` may run where the extras are not installed.
-_NEEDS = {"transformers": ["test_pretrained*.py", "test_models.py"], "matplotlib": ["test_plot.py"]}
+_NEEDS = {
+    "transformers": ["test_pretrained*.py"],
+    "sentence_transformers": ["test_pretrained_saving.py", "test_models.py"],
+    "matplotlib": ["test_plot.py"],
+}
 collect_ignore_glob = [
     name for needed, names in _NEEDS.items() if not find_spec(needed) for name in names
 ]

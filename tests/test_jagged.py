@@ -67,19 +67,6 @@ def test_one_compiled_graph_serves_every_batch(asked):
         compare(compiled, encoder, [9, 12], need_weights=asked)
 
 
-def test_a_model_that_builds_its_jagged_input_is_exported():
-    class Model(torch.nn.Sequential):
-        def forward(self, values, offsets):
-            return self[0](nested_tensor_from_jagged(values, offsets))[0].values()
-
-    model, auto = Model(modern()), {0: torch.export.Dim.AUTO}
-    example = torch.randn(9, WIDTH), offsets_of([4, 5])
-    program = torch.export.export(model, example, dynamic_shapes=(auto, auto), strict=True)
-    for lengths in ([2, 11, 1], [1, 1, 1]):
-        arguments = torch.randn(sum(lengths), WIDTH), offsets_of(lengths)
-        assert_all_close([program.module()(*arguments)], [model(*arguments)])
-
-
 def test_freeze_hidden_states_pool_and_explain():
     encoder, sequences = modern(), [torch.randn(length, WIDTH) for length in (3, 7)]
     x = nested_tensor(sequences, layout=torch.jagged)

@@ -18,7 +18,6 @@ from sentence_transformers import SentenceTransformer
 from torch.overrides import TorchFunctionMode
 
 import prenorm
-from prenorm.kernels.cpu import hardware
 from prenorm.pretrained import load, save
 from tests.test_pretrained import assert_close, encode, example_with, gradients_of, logits_of
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from prenorm.encoder import Encoder
+from prenorm.kernels.cpu import openmp
 from prenorm.maps.selection import Select
 from prenorm.pretrained.heads import mean
 from prenorm.pretrained.table import Family
@@ -72,6 +73,7 @@ class Pretrained(nn.Module):
             padding_mask=padding_mask,
             **others,
         )
+        openmp.ask_only_for_what_is_granted()  # the embeddings' convolutions run on oneDNN
         x, padding_mask = self.family.embed(self.family.trunk_of(self.shell), **inputs)
         hidden, maps = self.encoder(x, padding_mask, need_weights=need_weights, head_mask=head_mask)
         return hidden, maps

@@ -128,16 +128,13 @@ def real_places(mask: Tensor) -> Tensor:
     return _real_places(mask).clone()
 
 
-def _longest_length(offsets: Tensor, count: int) -> Any:
+def _longest_length(offsets: Tensor, count: int) -> int:
     if not torch.compiler.is_compiling():
         return _longest(offsets, count).shape[0]
     if not count:
         return 0
-    if internals.is_exporting():  # standard operators alone, some of which must know that T > 1
-        length, least = offsets.diff().max().clamp(min=2).item(), 2
-    else:
-        length, least = longest(offsets, count).shape[0], 1
-    internals.assume(length >= least)
+    length = longest(offsets, count).shape[0]
+    internals.assume(length > 0)
     return length
 
 

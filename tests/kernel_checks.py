@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import prenorm
-from prenorm import Encoder, TransformerBlock, Window
+from prenorm import ALiBi, Encoder, MultiHeadSelfAttention, RelativeBias, TransformerBlock, Window
 from prenorm.kernels import backend, reference
 from prenorm.kernels.attention import Attention
 from prenorm.kernels.cuda import Cuda, dropout, flash, launch, norm
@@ -262,6 +262,59 @@ def test_half_precision_takes_flash_where_it_is_right(
         plain = results(block, x, mask)
     assert ("aten::_flash_attention_backward" in ran) == flashes
     assert_as_accurate(fast, plain, exact_results(block, x, mask))
+
+
+@pytest.mark.parametrize("option", ["kv_heads", "scale", "position_bias", "attn_mask", "attn_bias"])
+def test_the_stock_attention_takes_over_what_the_kernels_lack(option):
+    settings = {
+        "kv_heads": {"num_kv_heads": 1},
+        "scale": {"scale": 0.7},
+        "position_bias": {"position_bias": RelativeBias(2)},
+    }
+    arguments = {"attn_mask": randn(4, 4) > 0.5, "attn_bias": randn(2, 2, 4, 4)}
+    options = {option: arguments[option]} if option in arguments else {}
+    block = TransformerBlock(16, 2, 16, skip_padding=True)
+    block.attn = MultiHeadSelfAttention(16, 2, **settings.get(option, {}))
+    block = shaken(block).to(DEVICE)
+    x, mask = randn(2, 4, 16), mask_of([3, 2], 4, "holes", DEVICE)
+    for maps, kernel in [(False, "scaled_dot_product_attention"), (True, "softmax written out")]:
+        with torch.autocast(DEVICE, torch.float16):  # else flash attention refuses the dtype
+            route = prenorm.explain(block, x, mask, need_weights=maps, **options)
+        assert (route.backend, route.packed, route.attention) == ("cuda", True, kernel)
+        assert route.reasons[:2] == (
+            f"flash attention has no {option}",
+            f"Triton attention has no {option}",
+        )
+        assert_matches_reference(block, x, mask, need_weights=maps, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("case", ["plain", "hook", "bias"])
+def test_jagged_input(case, dtype):
+    block = shaken(TransformerBlock(16, 2, 16)).to(DEVICE, dtype)
+    kernel = "Triton attention" if dtype == torch.float32 else "flash attention"
+    if case == "hook":  # the stream is padded, though the tokens are known
+        block.norm1.register_forward_hook(lambda *_: None)
+        kernel = "Triton attention"
+    if case == "bias":
+        block.attn.position_bias, kernel = ALiBi(2), "softmax written out"
+    values, offsets = randn(6, 16, dtype=dtype), torch.tensor([0, 2, 2, 5, 6], device=DEVICE)
+
+    def run(block, values):
+        def call(values):
+            out, maps = block(torch.nested.nested_tensor_from_jagged(values, offsets))
+            return [out.values(), maps]
+
+        return with_gradients(call, [values], block)
+
+    route = prenorm.explain(block, torch.nested.nested_tensor_from_jagged(values, offsets))
+    assert (route.backend, route.packed, route.attention) == ("cuda", case != "hook", kernel)
+    with prenorm.reference():
+        plain, exact = run(block, values), run(copy.deepcopy(block).double(), values.double())
+    if dtype == torch.float32:
+        assert_all_close(run(block, values), exact)
+    else:
+        assert_as_accurate(run(block, values), plain, exact)
 
 
 def test_autocast_has_the_dtypes_and_the_accuracy_of_the_formulas():

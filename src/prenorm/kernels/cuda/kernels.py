@@ -61,6 +61,8 @@ class Flash(Triton):
             return "needs a head size that is a multiple of 8, up to 192"
         if layout.keys.starts is None or layout.batch >= 1 << 16:  # an axis of its grid
             return "needs packed keys, and fewer than 65,536 sequences"
+        if layout.queries.starts is None:
+            return "cannot skip the padded queries of a padded stream"
         # It measures a window in rows, not in positions. Only "no later token" is the same in both.
         aligned = layout.packed or layout.mask is None
         if window is not None and not (aligned and window == Window.causal()):

@@ -32,16 +32,18 @@ class CudaLayout(Layout):
 
     @classmethod
     def of(cls, layout: Layout, device: torch.device) -> "CudaLayout":
-        mask, places, offsets = layout.mask, layout.places, layout.offsets
+        places, offsets = layout.places, layout.offsets
         ranks = torch.arange(layout.batch * layout.length + 1, device=device)
         starts = torch.arange(layout.batch + 1, device=device, dtype=torch.int32) * layout.length
-        keys = every_place = Rows(ranks, ranks[:-1], starts)
+        padded = every_place = Rows(ranks, ranks[:-1], starts)
+        if not layout.packed and (mask := layout.mask) is not None:
+            padded = Rows(ranks, ranks[:-1].masked_fill(mask.flatten(), -1), None)
+        keys = padded
         if places is not None and offsets is not None:
             keys = Rows(torch.searchsorted(places, ranks), places, offsets.int())
-        elif mask is not None:
-            keys = Rows(ranks, ranks[:-1].masked_fill(mask.flatten(), -1), None)
+        queries = keys if layout.packed else padded if layout.skip_padding else every_place
         shared = {name: getattr(layout, name) for name in _FIELDS}
-        return cls(**shared, queries=keys if layout.skip_padding else every_place, keys=keys)
+        return cls(**shared, queries=queries, keys=keys)
 
     def gather(self, x: Tensor) -> Tensor:
         return cuda_pack(x, self.keys.places, self.keys.ranks, self.batch, self.length)

@@ -1,6 +1,7 @@
 """The CUDA back end without a GPU: run in Triton's interpreter, and compiled for real cards."""
 
 import os
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -110,8 +111,35 @@ def test_the_stock_route_says_why_it_stands_in(installed, capability, dtype, rea
     assert route._backend_for(x) == (backend.Backend, None)
     monkeypatch.setattr(route, "CUDA_KERNELS", True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(launch, "why_no_launch", lambda: None)
     if not installed:
         monkeypatch.setitem(sys.modules, "triton", None)
     chosen, why = route._backend_for(x)
     assert chosen.name == ("stock" if reason else "cuda")
     assert reason is None or reason in why
+
+
+@pytest.mark.skipif(os.name != "posix", reason="its compilers are `true` and `false`")
+@pytest.mark.parametrize(
+    ("programs", "cc", "reason"),
+    [
+        ({}, None, "needs a C compiler"),
+        ({"gcc": "true"}, "absent", "needs a C compiler"),
+        ({"gcc": "false", "clang": "true"}, None, "cannot compile Python.h"),
+        ({"clang": "true"}, None, None),
+        ({"gcc": "false", "mine": "true"}, "mine", None),
+    ],
+    ids=str,
+)
+def test_without_a_c_compiler_the_stock_route_runs(programs, cc, reason, tmp_path, monkeypatch):
+    for name, program in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\nexec {shutil.which(program)}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    if cc:
+        monkeypatch.setenv("CC", cc)
+    monkeypatch.setattr(launch, "why_no_launch", launch.why_no_launch.__wrapped__)  # no cache
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    why = route._why_no_cuda_kernels(torch.device("cuda", 0), torch.bfloat16)
+    assert reason in why if reason else why is None

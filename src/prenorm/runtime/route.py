@@ -95,4 +95,8 @@ def _why_no_cuda_kernels(device: torch.device, dtype: torch.dtype) -> str | None
         return "Triton is not installed"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernels need an NVIDIA card of compute capability 8.0 or more"
-    return "there are no kernels for float64" if dtype == torch.float64 else None
+    if dtype == torch.float64:
+        return "there are no kernels for float64"
+    from prenorm.kernels.cuda.launch import why_no_launch
+
+    return why_no_launch()

@@ -4,6 +4,11 @@ No kernel is autotuned, and none is specialized on a batch size, a length or a t
 have one axis, as the other two end at 65,535.
 """
 
+import functools
+import os
+import shutil
+import subprocess
+import sysconfig
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -20,6 +25,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def jit(function: Function) -> Function:
     """`triton.jit`, which by itself compiles anew when an integer is 1 or a multiple of 16."""
     return cast(Function, triton.jit(function, do_not_specialize=_VARYING))
+
+
+@functools.cache
+def why_no_launch() -> str | None:
+    """Triton builds a Python extension at its first launch. This looks for the tools as it does."""
+    if triton.knobs.build.impl is not None:  # the user's own way to build
+        return None
+    compiler = shutil.which(os.environ.get("CC") or shutil.which("gcc") or "clang")
+    if compiler is None:
+        return "Triton needs a C compiler: install gcc or clang, or name one in CC"
+    folders = sysconfig.get_path("include", "posix_prefix"), *triton.knobs.build.backend_dirs
+    command = [compiler, *(f"-I{folder}" for folder in folders), "-fsyntax-only", "-xc", "-"]
+    if subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode:
+        return f"Triton needs Python's C headers, and {compiler} cannot compile Python.h"
+    return None
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: int) -> None:

@@ -7,6 +7,7 @@ import math
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 
 
 def register():
@@ -63,3 +64,21 @@ def backward(grad, q, k, v, out, lse, q_starts, k_starts, max_q, max_k, p, causa
         grad_q[rows] = torch.einsum("hqk,khd->qhd", grad_scores, k[columns].float())
         grad_k[columns] = torch.einsum("hqk,qhd->khd", grad_scores, q[rows].float())
     return grad_q, grad_k, grad_v
+
+
+def sdpa_flash(q, k, v, dropout_p, *, scale):
+    """For the padded batch. The real operator checks the arguments, on meta tensors."""
+    metas = (x.to("meta") for x in (q, k, v))
+    torch.ops.aten._scaled_dot_product_flash_attention(*metas, dropout_p, scale=scale)
+    return (F.scaled_dot_product_attention(q, k, v, None, dropout_p, scale=scale),)
+
+
+def sdpa_efficient(q, k, v, bias, keep_lse, dropout_p, *, scale):
+    metas = (None if x is None else x.to("meta") for x in (q, k, v, bias))
+    torch.ops.aten._scaled_dot_product_efficient_attention(*metas, keep_lse, dropout_p, scale=scale)
+    if bias is not None:
+        assert bias.dtype == q.dtype and bias.shape == (*q.shape[:3], k.shape[2])
+        assert bias.stride(3) == 1 and all(stride % 8 == 0 for stride in bias.stride()[:3])
+    out = F.scaled_dot_product_attention(q, k, v, bias, dropout_p, scale=scale)
+    assert keep_lse == out.requires_grad
+    return (out,)

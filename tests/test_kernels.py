@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,11 +14,12 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from prenorm import Encoder  # noqa: E402
-from prenorm.kernels import backend  # noqa: E402
+from prenorm import Encoder, RelativeBias, Window  # noqa: E402
+from prenorm.kernels import backend, stock  # noqa: E402
 from prenorm.kernels.cuda import Cuda, flash, launch  # noqa: E402
-from prenorm.runtime import route  # noqa: E402
-from tests.support import mask_of, python, results  # noqa: E402
+from prenorm.runtime import internals, route  # noqa: E402
+from tests import flash_stand_in  # noqa: E402
+from tests.support import assert_matches_reference, mask_of, python, results, shaken  # noqa: E402
 
 KERNELS = {
     "_gather",
@@ -143,3 +145,69 @@ def test_without_a_c_compiler_the_stock_route_runs(programs, cc, reason, tmp_pat
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     why = route._why_no_cuda_kernels(torch.device("cuda", 0), torch.bfloat16)
     assert reason in why if reason else why is None
+
+
+@pytest.fixture
+def cudnn_preferred(monkeypatch):
+    """The stock route as on an H100, with stand-ins for the two kernels that it calls by name."""
+    stand_ins = {
+        name: Mock(wraps=getattr(flash_stand_in, name)) for name in ("sdpa_flash", "sdpa_efficient")
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(internals, name, stand_in)
+    monkeypatch.setattr(stock, "CUDNN_DEVICE", "cpu")
+    monkeypatch.setattr(route, "Cpu", backend.Backend)
+    for kernel in ("cudnn", "flash", "efficient"):
+        monkeypatch.setattr(stock.cuda, f"can_use_{kernel}_attention", lambda _: True)
+    return stand_ins
+
+
+@pytest.mark.parametrize("length", [5, 8])
+@pytest.mark.parametrize("case", ["plain", "padding", "window", "bias", "transposed mask"])
+def test_the_stock_attention_keeps_off_cudnn(case, length, cudnn_preferred):
+    encoder, x = shaken(Encoder(1, 16, 2, 16)), torch.randn(3, length, 16)
+    attn, options = encoder.blocks[0].attn, {}
+    attn.scale = 0.7
+    attn.window = Window(1, 2) if case == "window" else None
+    attn.position_bias = RelativeBias(2) if case == "bias" else None
+    if case == "transposed mask":
+        options["attn_mask"] = (torch.rand(length, length) > 0.5).T
+    mask = mask_of([5, 0, 2], length, "holes") if case in ("padding", "bias") else None
+    assert_matches_reference(encoder, x, mask, **options)
+    called = [name for name, stand_in in cudnn_preferred.items() if stand_in.called]
+    assert called == ["sdpa_flash" if case == "plain" else "sdpa_efficient"]
+
+
+@pytest.mark.parametrize("lacking", ["the operators", "their switches", "cuDNN"])
+def test_the_public_operator_runs_where_there_is_no_other_or_no_need(
+    lacking, cudnn_preferred, monkeypatch
+):
+    if lacking == "the operators":
+        for name in cudnn_preferred:
+            monkeypatch.setattr(internals, name, None)
+    else:
+        for kernel in ["cudnn"] if lacking == "cuDNN" else ["flash", "efficient"]:
+            monkeypatch.setattr(stock.cuda, f"can_use_{kernel}_attention", lambda _: False)
+    assert_matches_reference(shaken(Encoder(1, 16, 2, 16)), torch.randn(2, 5, 16))
+    assert not any(stand_in.called for stand_in in cudnn_preferred.values())
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_one_compiled_graph_keeps_off_cudnn_for_every_batch(kernel, cudnn_preferred, monkeypatch):
+    """On fake tensors the real operators can be traced. The graph is never run."""
+    name, traced = f"_scaled_dot_product_{kernel}_attention", []
+    monkeypatch.setattr(internals, f"sdpa_{kernel}", getattr(torch.ops.aten, name))
+
+    def note(graph, inputs):
+        traced.append(graph.code)
+        return lambda *_: [torch.zeros(())]
+
+    encoder = Encoder(2, 16, 2, 16).train()
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x, mask: encoder(x, mask)[0].sum(), backend=note, fullgraph=True, dynamic=True
+    )
+    for lengths, length in [([5, 2], 5), ([8, 0, 3], 8), ([9] * 4, 23)]:
+        mask = mask_of(lengths, length) if kernel == "efficient" else None
+        compiled(torch.randn(len(lengths), length, 16), mask)
+    assert len(traced) == 1 and traced[0].count(f"aten.{name}(") == 2

@@ -5,15 +5,18 @@ import functools
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends import cuda
 from torch.utils.checkpoint import checkpoint
 
 from prenorm.kernels import reference
 from prenorm.kernels.attention import Attention, Kernel
 from prenorm.kernels.operator import needs_grad, refuse_second_derivative
 from prenorm.maps.selection import take
+from prenorm.runtime import internals
 from prenorm.runtime.layout import Layout
 
 MOST_SCORES = 1 << 26  # that a mask or a bias may cover at once
+CUDNN_DEVICE = "cuda"
 
 
 class Sdpa(Kernel):
@@ -86,7 +89,57 @@ def _attend(
         bias = torch.where(hidden, -torch.inf, bias).masked_fill(blind, 0)
         mask = (bias - bias.detach().amax(-1, keepdim=True)).to(q.dtype)
     q, k, v = take(q, 2, rows), take(k, 2, columns), take(v, 2, columns)
-    out = F.scaled_dot_product_attention(
-        q, k, v, mask, attention.dropout_p or 0.0, scale=attention.score_scale
-    )
+    out = _sdpa(q, k, v, mask, attention)
     return out if blind is None else out * ~blind
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attention: Attention) -> Tensor:
+    """On sm_90 the operator prefers cuDNN, which builds a plan for each new shape.
+
+    The switches for that hold for every thread, so this calls the operator's other kernels by name.
+    """
+    kernel, p, scale = None, attention.dropout_p or 0.0, attention.score_scale
+    if q.device.type == CUDNN_DEVICE and all(x.stride(-1) == 1 for x in (q, k, v)):
+        masked, drops = mask is not None, attention.dropout_p is not None
+        grad = needs_grad(q, k, v, mask)
+        kernel = _instead_of_cudnn(q.device, q.dtype, attention.head_size, masked, drops, grad)
+    out: Tensor
+    if kernel == "flash":
+        out = internals.sdpa_flash(q, k, v, p, scale=scale)[0]
+    elif kernel == "efficient":
+        bias = None if mask is None else _aligned_bias(mask, q)
+        out = internals.sdpa_efficient(q, k, v, bias, grad, p, scale=scale)[0]
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, mask, p, scale=scale)
+    return out
+
+
+@internals.constant_when_compiled
+def _instead_of_cudnn(
+    device: torch.device, dtype: torch.dtype, head_size: int, masked: bool, drops: bool, grad: bool
+) -> str | None:
+    """The kernel to call; None if cuDNN cannot run, or no other can. It obeys the user's switches.
+
+    Torch is asked about a small example, as the compiler cannot trace the question. cuDNN takes no
+    head size that the others would have to pad.
+    """
+    x = torch.empty(1, 1, 64, head_size, device=device, dtype=dtype, requires_grad=grad)
+    mask = x.new_empty(1, 1, 64, 64) if masked else None
+    is_causal = grouped = False
+    example = cuda.SDPAParams(x, x, x, mask, 0.5 if drops else 0.0, is_causal, grouped)
+    if not cuda.can_use_cudnn_attention(example):
+        return None
+    if internals.sdpa_flash is not None and not masked and cuda.can_use_flash_attention(example):
+        return "flash"
+    if internals.sdpa_efficient is not None and cuda.can_use_efficient_attention(example):
+        return "efficient"
+    return None
+
+
+def _aligned_bias(mask: Tensor, q: Tensor) -> Tensor:
+    """The mask as the memory-efficient kernel takes it: additive, in rows of whole 16 bytes."""
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, q.new_zeros(()), -torch.inf)
+    columns = mask.shape[-1]
+    padded = F.pad(mask.contiguous(), (0, 8 - columns % 8))
+    return padded[..., :columns].expand(*q.shape[:3], columns)

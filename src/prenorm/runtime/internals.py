@@ -195,6 +195,8 @@ onednn_int8_linear: Any = _optional("ops.onednn.qlinear_pointwise") if _ONEDNN e
 onednn_int8_pack: Any = _optional("ops.onednn.qlinear_prepack") if _ONEDNN else None
 flash_forward = _optional("ops.aten._flash_attention_forward")
 flash_backward = _optional("ops.aten._flash_attention_backward")
+sdpa_flash = _optional("ops.aten._scaled_dot_product_flash_attention")
+sdpa_efficient = _optional("ops.aten._scaled_dot_product_efficient_attention")
 
 EXTENSION: str | None = _optional("_C.__file__")
 """The shared library through which torch's native dependencies can be found."""

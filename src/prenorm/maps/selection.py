@@ -68,6 +68,11 @@ def take(x: Tensor, dim: int, indices: Indices) -> Tensor:
         return x
     if isinstance(indices, slice):
         return x.narrow(dim, indices.start, indices.stop - indices.start)
+    # A copy from pinned memory does not wait for the device. No graph may keep its address, though.
+    eager = not torch.compiler.is_compiling() and type(x) in internals.PLAIN_TENSORS
+    if eager and x.is_cuda and not torch.cuda.is_current_stream_capturing():
+        pinned = torch.tensor(indices, dtype=torch.long, device="cpu", pin_memory=True)
+        return x.index_select(dim, pinned.to(x.device, non_blocking=True))
     return x.index_select(dim, torch.tensor(indices, dtype=torch.long, device=x.device))
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prenorm.kernels.operator import operator
+from prenorm.maps.selection import take
 from prenorm.runtime import internals
 
 
@@ -100,7 +101,7 @@ class Layout:
         """(B, H, rows, T) with zeros for padded queries, if padding is skipped."""
         if self.mask is None or not self.skip_padding:
             return maps
-        padded = self.mask if rows is None else self.mask[:, list(rows)]
+        padded = take(self.mask, 1, None if rows is None else list(rows))
         return maps.masked_fill(padded[:, None, :, None], 0)
 
     def per_position(self, table: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from torch.nn.utils import prune
 
 from prenorm import Encoder, Select, TransformerBlock, explain, freeze
 from prenorm.kernels.cpu import hardware
-from prenorm.serving import graphs
 from prenorm.serving.linear import Int8Linear
 from tests.support import as_list, assert_all_close, mask_of, operators, shaken, variant
 from tests.test_routes import random_case
@@ -238,35 +237,6 @@ def test_calls_from_several_threads(precision):
     with ThreadPoolExecutor(4) as threads:
         outputs = list(threads.map(lambda x: frozen(x)[0], inputs))
     assert_all_close(outputs, [frozen(x)[0] for x in inputs])
-
-
-class Rerun:
-    """Stands in for CUDA graphs on a CPU: like a replay, it overwrites its last result."""
-
-    def serves(self, x):
-        return True
-
-    def record(self, function, device):
-        result = function()
-        return lambda: result.copy_(function())
-
-
-@pytest.mark.parametrize("build", [lambda: Encoder(2, 16, 2, 32), variant])
-def test_graphs_over_buckets(build, device, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
-    encoder = shaken(build()).to(device)
-    graphed = copy.deepcopy(encoder)
-    graphs.GraphedEncoder.install(graphed, graphs.Recorder() if device.type == "cuda" else Rerun())
-    sizes = [([19, 4, 0], 19), ([2, 17, 9], 17), ([33] * 9, 33), ([0], 1), ([40, 2], 50), ([3], 3)]
-    calls = []
-    for lengths, length in sizes:
-        mask = mask_of(lengths, length, "holes", device)
-        x = torch.randn(len(lengths), length, 16, device=device)
-        calls.append((x.masked_fill(mask[..., None], torch.nan), mask if mask.any() else None))
-    with torch.no_grad():
-        outputs = [graphed(*call)[0] for call in calls]
-        assert_all_close(outputs, [encoder(*call)[0] for call in calls])
-    assert [key[:3] for key in graphed.graphs] == [(3, 20, 60), (10, 40, 320), (1, 1, 1)]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -1,6 +1,8 @@
 """The CUDA kernels on a GPU: all that the interpreter checks, and what only a card can show."""
 
+import gc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
 triton = pytest.importorskip("triton")
 
 import prenorm  # noqa: E402
-from prenorm import Encoder, TransformerBlock  # noqa: E402
+from prenorm import Encoder, RelativeBias, Select, TransformerBlock  # noqa: E402
 from prenorm.kernels import backend  # noqa: E402
 from prenorm.kernels.cuda import Cuda  # noqa: E402
 from prenorm.maps.selection import Part  # noqa: E402
@@ -20,9 +22,11 @@ from tests.support import (  # noqa: E402
     assert_matches_reference,
     exact_results,
     mask_of,
+    operators,
     results,
     shaken,
 )
+from tests.test_graphs import Waiting  # noqa: E402
 
 WORTH_A_SYNC = backend.WORTH_A_SYNC  # as it is before the `kernels` fixture lowers it
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -163,3 +167,90 @@ def test_a_cuda_graph_follows_the_mask_and_redraws_its_dropout(monkeypatch):
     graph.replay()
     assert not torch.equal(out, first)
     assert torch.equal(out.ne(0).any(-1), ~mask)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("hides", ["nothing", "padding", "padding and a bias"])
+def test_the_stock_route_keeps_off_cudnn_on_a_card(hides, compiled, monkeypatch):
+    monkeypatch.setattr("prenorm.runtime.route.CUDA_KERNELS", False)
+    encoder, x, mask = case([70, 31, 0], 70)
+    mask = None if hides == "nothing" else mask
+    if "bias" in hides:
+        encoder.blocks[0].attn.position_bias = RelativeBias(2, device="cuda", dtype=x.dtype)
+    torch.compiler.reset()
+    module = torch.compile(encoder, fullgraph=True, dynamic=True) if compiled else encoder
+    with operators() as ran:
+        fast = results(module, x, mask)
+    assert f"aten::_scaled_dot_product_{'flash' if mask is None else 'efficient'}_attention" in ran
+    assert not any("cudnn_attention" in name for name in ran)
+    with prenorm.reference():
+        plain = results(encoder, x, mask)
+    assert_as_accurate(fast, plain, exact_results(encoder, x, mask))
+
+
+@pytest.mark.parametrize("opted_in", [False, True])
+@pytest.mark.parametrize("option", ["select", "head_mask", "attn_mask", "biases", "jagged"])
+def test_no_option_adds_a_sync(option, opted_in, monkeypatch):
+    monkeypatch.setattr("prenorm.runtime.route.CUDA_KERNELS", opted_in)
+    encoder, x, mask = case([70, 31], 70)
+    pairs = torch.randn(70, 70, device="cuda")
+    options = {
+        "select": {"need_weights": Select(heads=[1, 0], rows=[0, 9, 4], average_heads=True)},
+        "head_mask": {"head_mask": torch.rand(2, 2, 2, device="cuda")},
+        "attn_mask": {"attn_mask": pairs > 0},
+        "biases": {"attn_bias": pairs},
+    }.get(option, {})
+    if option == "biases":
+        encoder.blocks[0].attn.position_bias = prenorm.ALiBi(2)
+        encoder.blocks[1].attn.position_bias = RelativeBias(2, device="cuda")
+    if option == "jagged":
+        offsets = torch.tensor([0, 70, 101], device="cuda")
+        x, mask = torch.nested.nested_tensor_from_jagged(x[~mask], offsets), None
+    encoder(x, mask, **options)
+    assert syncs(lambda: encoder(x, mask, **options)) == 1
+
+
+def test_a_snapshot_outlives_another_that_recorded_first():
+    encoder, x, mask = case([70, 31], 70)
+    first, second = prenorm.freeze(encoder), prenorm.freeze(encoder)
+    first(x, mask)
+    expected, _ = second(x, mask)
+    assert first.graphs and second.graphs
+    del first
+    gc.collect()
+    torch.cuda.empty_cache()
+    second(x[:1], mask[:1])  # this graph may be given the workspace that was freed
+    assert torch.equal(second(x, mask)[0], expected)
+
+
+def test_smaller_graphs_fit_in_the_memory_of_a_larger_one():
+    encoder, x, _ = case([512] * 32, 512)
+    frozen = prenorm.freeze(encoder)
+
+    def pooled():
+        segments = torch.cuda.memory_snapshot()
+        return sum(each["total_size"] for each in segments if any(each["segment_pool_id"]))
+
+    frozen(x)
+    largest = pooled()
+    for batch in (28, 24, 20, 16):
+        frozen(x[:batch])
+    assert len(frozen.graphs) == 5 and pooled() < 1.5 * largest
+
+
+def test_snapshots_record_and_replay_from_several_threads():
+    encoder, x, mask = case([70, 31], 70, torch.float32)
+    snapshots = [prenorm.freeze(encoder) for _ in range(2)]
+    calls = [(x[:, :length], mask[:, :length]) for length in range(10, 70, 5)]
+    with ThreadPoolExecutor(4) as threads:
+        futures = [threads.submit(snapshots[i % 2], *call) for i, call in enumerate(calls)]
+    assert all(snapshot.graphs for snapshot in snapshots)
+    for future, call in zip(futures, calls, strict=True):
+        torch.testing.assert_close(future.result()[0], encoder(*call)[0], rtol=0, atol=1e-4)
+
+
+def test_a_module_that_waits_for_the_device_runs_without_a_graph():
+    encoder, x, mask = case([70, 31], 70, torch.float32)
+    encoder.blocks[0].ffn.append(Waiting())
+    out, _ = prenorm.freeze(encoder)(x, mask)
+    torch.testing.assert_close(out, encoder(x, mask)[0], rtol=0, atol=1e-4)

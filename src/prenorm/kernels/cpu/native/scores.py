@@ -1,0 +1,245 @@
+"""The scores of a few keys against a block of queries, which all attention kernels start from.
+
+The queries lie along the lanes, so scores are (keys, queries). A softmax over the keys then runs
+down the rows, with no sum across lanes, and any head size is just a number of rows.
+"""
+
+import math
+from typing import NamedTuple
+
+from .functions import exp
+from .language import LANES, Vector, inline, separate
+from .matrices import (
+    Panel,
+    add_into,
+    below,
+    clear,
+    copy,
+    get,
+    multiply,
+    part,
+    put,
+    read,
+    read_one,
+    round_up,
+    scale_panel,
+    transpose,
+    view,
+    write_one,
+)
+from .records import FAR, Attention, Maps, Matrix, Planes, Tokens
+from .tiles import COLUMNS
+from .vectors import full, load_integer, where
+
+QUERIES, KEYS = COLUMNS, 96  # in one block of scores, which stays in the L1 cache
+HIDDEN, LOWEST = -math.inf, -3.4028234663852886e38
+
+
+class Span(NamedTuple):
+    """Consecutive rows of q, or of k and v, within one sequence."""
+
+    tokens: Tokens
+    sequence: int
+    row: int
+    size: int
+
+
+@inline
+def whole(tokens: Tokens, sequence: int) -> Span:
+    if not tokens.offsets:
+        return Span(tokens, sequence, sequence * tokens.length, tokens.length)
+    start = load_integer(tokens.offsets, sequence)
+    return Span(tokens, sequence, start, load_integer(tokens.offsets, sequence + 1) - start)
+
+
+@inline
+def piece(span: Span, number: int, size: int) -> Span:
+    """One of the pieces of `size` rows. Past the end it is empty."""
+    start = min(number * size, span.size)
+    return Span(span.tokens, span.sequence, span.row + start, min(size, span.size - start))
+
+
+@inline
+def position(span: Span, index: int) -> int:
+    row, tokens = span.row + index, span.tokens
+    place: int = load_integer(tokens.indices, row) if tokens.indices else row
+    return place - span.sequence * tokens.length
+
+
+@inline
+def is_unbroken(span: Span) -> bool:
+    return position(span, span.size - 1) - position(span, 0) == span.size - 1
+
+
+@separate
+def _count_before(span: Span, limit: int) -> int:
+    low, high = 0, span.size
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if position(span, middle) < limit else (low, middle)
+    return low
+
+
+@separate
+def in_reach(a: Attention, keys: Span, queries: Span) -> Span:
+    """Those of the keys that the window lets any of the queries see."""
+    if not queries.size:
+        return Span(keys.tokens, keys.sequence, keys.row, 0)
+    start = 0 if a.before >= FAR else _count_before(keys, position(queries, 0) - a.before)
+    last = position(queries, queries.size - 1) + a.after
+    end = keys.size if a.after >= FAR else _count_before(keys, last + 1)
+    return Span(keys.tokens, keys.sequence, keys.row + start, max(0, end - start))
+
+
+@inline
+def head_of(m: Matrix, span: Span, head: int, size: int) -> Matrix:
+    return part(m, span.row, span.size, head * size, size)
+
+
+@inline
+def plane_of(planes: Planes, sequence: int, head: int) -> Matrix:
+    m, offset = planes.first, sequence * planes.sequence_stride + head * planes.head_stride
+    return Matrix(m.address + offset, m.rows, m.columns, m.stride, m.dtype)
+
+
+@inline
+def chosen_head(maps: Maps, number: int) -> int:
+    return int(load_integer(maps.heads, number)) if maps.heads else number
+
+
+@inline
+def lanes_of(queries: Span) -> int:
+    return round_up(queries.size, LANES)
+
+
+@separate
+def load_transposed(
+    m: Matrix, queries: Span, head: int, size: int, factor: float, to: Panel
+) -> None:
+    """One head of these rows, times `factor`, as (size, queries)."""
+    transpose(head_of(m, queries, head, size), view(to, size, lanes_of(queries)))
+    if factor != 1:
+        scale_panel(to, size, queries.size, factor)
+
+
+@separate
+def read_pairs(plane: Matrix, queries: Span, keys: Span, to: Panel) -> None:
+    """The entries of a (T, T) matrix for these tokens, as (keys, queries)."""
+    target = view(to, keys.size, lanes_of(queries))
+    if is_unbroken(queries) and is_unbroken(keys):
+        transpose(
+            part(plane, position(queries, 0), queries.size, position(keys, 0), keys.size), target
+        )
+        return
+    clear(target)
+    for query in range(queries.size):
+        row = position(queries, query)
+        for key in range(keys.size):
+            write_one(target, key, query, read_one(plane, row, position(keys, key)))
+
+
+@separate
+def write_pairs(values: Panel, queries: Span, keys: Span, plane: Matrix) -> None:
+    """The reverse of `read_pairs`."""
+    source = view(values, keys.size, lanes_of(queries))
+    if is_unbroken(queries) and is_unbroken(keys):
+        transpose(
+            source, part(plane, position(queries, 0), queries.size, position(keys, 0), keys.size)
+        )
+        return
+    for query in range(queries.size):
+        row = position(queries, query)
+        for key in range(keys.size):
+            write_one(plane, row, position(keys, key), read_one(source, key, query))
+
+
+@separate
+def by_distance(table: Matrix, queries: Span, keys: Span, values: Panel, collect: bool) -> None:
+    """Add each pair's entry of a (1, 2 T - 1) table to `values`, or `collect` them in it."""
+    unbroken = is_unbroken(queries)
+    for key in range(keys.size):
+        origin = keys.tokens.length - 1 - position(keys, key)
+        own = view(below(values, key), 1, queries.size)
+        if unbroken:
+            entries = part(table, 0, 1, origin + position(queries, 0), queries.size)
+            add_into(own if collect else entries, entries if collect else own)
+        for query in range(0 if unbroken else queries.size):
+            entry = origin + position(queries, query)
+            both = read_one(table, 0, entry) + read_one(own, 0, query)
+            write_one(table if collect else own, 0, entry if collect else query, both)
+
+
+@separate
+def _hide_beyond_window(a: Attention, queries: Span, keys: Span, s: Panel, spare: Panel) -> None:
+    positions = view(spare, 1, queries.size)
+    for query in range(queries.size):
+        write_one(positions, 0, query, position(queries, query))
+    for lane in range(0, queries.size, LANES):
+        own = read(positions, 0, lane)
+        for key in range(keys.size):
+            ahead, x = float(position(keys, key)) - own, get(s, key, lane)
+            x = where(ahead > float(a.after), full(HIDDEN), x)
+            put(s, key, lane, where(ahead < float(-a.before), full(HIDDEN), x))
+
+
+@separate
+def compute_scores(
+    a: Attention, head: int, queries: Span, keys: Span, q: Panel, k: Matrix, s: Panel
+) -> None:
+    """s = k q, with the biases, and -inf where a key is hidden. s has room for twice the keys."""
+    spare, sequence = below(s, KEYS), queries.sequence
+    multiply(k, False, q, view(s, keys.size, queries.size), False)
+    if a.position_bias.address:
+        table = part(a.position_bias, head, 1, 0, a.position_bias.columns)
+        by_distance(table, queries, keys, s, False)
+    for is_mask in range(2):
+        planes = a.mask if is_mask else a.bias
+        if not planes.first.address:
+            continue
+        read_pairs(plane_of(planes, sequence, head), queries, keys, spare)
+        for key in range(keys.size):
+            for lane in range(0, queries.size, LANES):
+                given, x = get(spare, key, lane), get(s, key, lane)
+                hides = given > 0.0 if is_mask else given < LOWEST
+                put(s, key, lane, where(hides, full(HIDDEN), x if is_mask else x + given))
+    behind = position(queries, queries.size - 1) - position(keys, 0)
+    if behind > a.before or position(keys, keys.size - 1) - position(queries, 0) > a.after:
+        _hide_beyond_window(a, queries, keys, s, spare)
+
+
+@inline
+def probability(score: Vector, peak: Vector, inverse: Vector) -> Vector:
+    """A hidden key has none, even in a row of NaN."""
+    return where(score < LOWEST, full(0), exp(score - peak) * inverse)
+
+
+@separate
+def compute_probabilities(
+    a: Attention, head: int, queries: Span, keys: Span, q: Panel, k: Matrix, s: Panel
+) -> None:
+    """Like `compute_scores`, after the forward pass. q has the statistics below it."""
+    compute_scores(a, head, queries, keys, q, k, s)
+    for lane in range(0, queries.size, LANES):
+        peak, inverse = get(q, a.head_size, lane), get(q, a.head_size + 1, lane)
+        for key in range(keys.size):
+            put(s, key, lane, probability(get(s, key, lane), peak, inverse))
+
+
+@inline
+def load_queries(a: Attention, queries: Span, head: int, q: Panel) -> None:
+    """For `compute_probabilities`."""
+    load_transposed(a.q, queries, head, a.head_size, a.scale, q)
+    load_transposed(a.statistics, queries, head, 2, 1.0, below(q, a.head_size))
+
+
+@inline
+def load_rows(m: Matrix, span: Span, head: int, size: int, to: Panel) -> Matrix:
+    """One head of these rows, close together and in float32."""
+    copy(head_of(m, span, head, size), view(to, span.size, round_up(size, LANES)))
+    return view(to, span.size, size)
+
+
+@inline
+def rows_panel(address: int, size: int) -> Panel:
+    """For `load_rows`."""
+    return Panel(address, 4 * round_up(size, LANES))

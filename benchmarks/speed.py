@@ -16,7 +16,6 @@ from benchmarks.peers import compiled_peers, eager_peers
 from benchmarks.steps import Ours, check_agreement, steps_for
 from benchmarks.timing import DEVICE, Timing, against, machine, peak_memory, race, report, table
 from benchmarks.workloads import DTYPE, ON_GPU, WORKLOADS
-from prenorm.kernels.cpu import matmul
 
 OURS = ("Encoder", "blocks")
 PACKED_PEERS = ("nested, compiled", "packed by hand, compiled")
@@ -60,7 +59,9 @@ def matmul_rates() -> dict[str, float]:
     steps = {"stock": lambda _: F.linear(x, weight)}
     if not ON_GPU and torch.backends.mkldnn.is_available():
         packed = torch.ops.mkldnn._reorder_linear_weight(weight)
-        steps["oneDNN"] = lambda _: matmul.onednn(x, packed, None, False, None)
+        steps["oneDNN"] = lambda _: torch.ops.mkldnn._linear_pointwise(
+            x, packed, None, "none", [], ""
+        )
     return {name: 2 * rows * weight.numel() / t.seconds for name, t in race(steps, 2).items()}
 
 

@@ -15,9 +15,9 @@ from torch import nn
 import prenorm
 from prenorm import ALiBi, Encoder, MultiHeadSelfAttention, RelativeBias, TransformerBlock, Window
 from prenorm.kernels import backend, reference
-from prenorm.kernels.attention import Attention
+from prenorm.kernels.attention import AttentionSpec
 from prenorm.kernels.cuda import Cuda, dropout, flash, launch, norm
-from prenorm.maps.selection import Part
+from prenorm.maps.selection import MapSlice
 from prenorm.runtime.layout import Layout
 from prenorm.runtime.route import Route
 from tests import flash_stand_in
@@ -72,8 +72,8 @@ def on(kind, batch, length, mask=None, skip_padding=True, may_pack=True):
 
 def attend_on(ours, q, k, v, **options):
     """The output, shaped like q, and the maps, from the first kernel that accepts."""
-    attention = Attention(heads=q.shape[-2], head_size=q.shape[-1], dtype=q.dtype, **options)
-    out, maps = ours.attend(Route(ours).kernel_for(attention)[0], q, k, v, attention)
+    attention = AttentionSpec(heads=q.shape[-2], head_size=q.shape[-1], dtype=q.dtype, **options)
+    out, maps = ours.run_kernel(Route(ours).kernel_for(attention)[0], q, k, v, attention)
     return out.view(q.shape), maps
 
 
@@ -174,7 +174,7 @@ def test_attention_and_maps(side, length, skip_padding, may_pack, window):
 
     def attend(ours, qkv):
         layout = ours.layout
-        out, maps = attend_on(ours, *layout.pack(qkv).unbind(-3), window=window, maps=Part())
+        out, maps = attend_on(ours, *layout.pack(qkv).unbind(-3), window=window, maps=MapSlice())
         assert not maps[mask[:, None, None, :].expand_as(maps)].any()
         return layout.zero_padding(layout.unpack(out.flatten(-2))), maps
 
@@ -200,20 +200,20 @@ def test_attention_draws_one_mask_forward_and_backward(dtype, window):
     mask = mask_of([5, 45], 48, "holes", DEVICE)
     cuda, layout = on(Cuda, 2, 48, mask), on(backend.Backend, 2, 48, mask).layout
     q, k, v = randn(3, 50, 2, 48, dtype=dtype)
-    identity = F.one_hot(layout.places % 48, 48).to(dtype)[:, None].expand(-1, 2, -1)
+    identity = F.one_hot(layout.indices % 48, 48).to(dtype)[:, None].expand(-1, 2, -1)
 
     def attend(q, k, v, maps=None):
         torch.manual_seed(1)
         return attend_on(cuda, q, k, v, window=window, dropout_p=0.25, maps=maps)
 
-    dropped, maps = attend(q, k, identity, Part())
+    dropped, maps = attend(q, k, identity, MapSlice())
     kept = reference.by_head(dropped, layout) != 0
     assert abs(kept[maps > 0].float().mean() - 0.75) < 0.03
     assert not torch.equal(kept[:, 0], kept[:, 1])
 
     def formula(*qkv):
         q, k, v = (reference.by_head(x, layout) for x in qkv)
-        attention = Attention(heads=2, head_size=48, dtype=dtype, window=window)
+        attention = AttentionSpec(heads=2, head_size=48, dtype=dtype, window=window)
         maps = reference.probabilities(q, k, attention, layout)
         return [layout.pack((maps * kept / 0.75 @ v).transpose(1, 2))]
 

@@ -54,7 +54,7 @@ def turned(rotary, x):
 
 def by_definition(attn, x, mask, skip_padding, attn_mask=None, attn_bias=None, head_mask=None):
     """The output and the maps, one sequence and one head at a time."""
-    (batch, length, _), (heads, kv_heads, size) = x.shape, attn.sizes()
+    (batch, length, _), (heads, kv_heads, size) = x.shape, attn._sizes()
     distances = torch.arange(length) - torch.arange(length)[:, None]
     outputs, maps = [], []
     for b, h in itertools.product(range(batch), range(heads)):
@@ -316,6 +316,9 @@ def test_bad_masks_say_what_to_write(options, error, words):
         (lambda: MultiHeadSelfAttention(8, 4, head_size=0), "head_size.*0"),
         (lambda: MultiHeadSelfAttention(8, 4, scale=math.nan), "finite"),
         (lambda: MultiHeadSelfAttention(8, 4, position_bias=ALiBi(2)), "for 2 heads"),
+        (lambda: MultiHeadSelfAttention(8, 4, scale=nn.Parameter(torch.ones(()))), "To learn one"),
+        (lambda: MultiHeadSelfAttention(8, 4, q_norm=nn.RMSNorm(8)), "q_norm is for heads of 8"),
+        (lambda: Rotary(2, frequencies=nn.Parameter(torch.ones(1))), "not learned"),
         (lambda: RelativeBias(2, 32, 8), "max_distance"),
         (lambda: Rotary(8, channels=10), "10 of 8"),
         (lambda: Rotary(8, channels=4, frequencies=[1.0]), "each pair"),
@@ -324,3 +327,23 @@ def test_bad_masks_say_what_to_write(options, error, words):
 def test_bad_parts_say_what_is_wrong(build, words):
     with pytest.raises(ValueError, match=words):
         build()
+
+
+def test_a_mask_may_be_refilled_before_the_backward_pass(route, monkeypatch):
+    monkeypatch.setattr(stock, "MOST_SCORES", 100)
+    attn, x = MultiHeadSelfAttention(8, 2, window=Window(9, 9)).eval(), torch.randn(1, 20, 8)
+    buffer = torch.rand(20, 20) < 0.5
+
+    def gradients(change):
+        out, _ = attn(x, need_weights=False, attn_mask=buffer)
+        change(buffer.numpy())
+        return torch.autograd.grad(out.sin().sum(), [*attn.parameters()])
+
+    assert_all_close(gradients(lambda _: None), gradients(lambda mask: mask.fill(False)))
+
+
+def test_rollout_tells_a_hidden_key_from_padding():
+    encoder, hidden = Encoder(2, 8, 2, 8).eval(), (torch.arange(5) == 0).expand(5, 5)
+    mask = mask_of([5, 3], 5)
+    _, maps = encoder(torch.randn(2, 5, 8), mask, need_weights=True, attn_mask=hidden)
+    torch.testing.assert_close(prenorm.rollout(maps), prenorm.rollout(maps, mask))

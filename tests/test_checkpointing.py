@@ -113,6 +113,7 @@ def test_buffers_may_be_refilled_for_a_second_micro_batch(skip_padding, checkpoi
         lambda encoder, _: encoder.eval(),
         lambda encoder, _: setattr(encoder.blocks[0].attn, "window", prenorm.Window(1, 1)),
         lambda encoder, _: encoder.blocks[1].ffn.register_forward_hook(lambda *a: 2 * a[2]),
+        lambda encoder, _: encoder.blocks[0].attn.rotary.frequencies.mul_(0.25),
         lambda _, factors: factors.zero_(),
     ],
 )
@@ -122,6 +123,7 @@ def test_changes_after_the_forward_pass_do_not_reach_its_gradient(change):
     def gradients(change):
         torch.manual_seed(1)
         encoder, factors = Encoder(2, 16, 2, 32, 0.3, checkpoint=True), torch.rand(2, 2)
+        encoder.blocks[0].attn.rotary = prenorm.Rotary(8)
         loss = encoder(x, mask, head_mask=factors)[0].sin().sum()
         change(encoder, factors)
         modes = [module.training for module in encoder.modules()]

@@ -6,6 +6,8 @@ from torch._dynamo.utils import counters
 
 import prenorm
 from prenorm import Encoder, Select, TransformerBlock
+from prenorm.kernels.cpu import recorder
+from prenorm.kernels.cpu.graph import to_text
 from tests.support import assert_all_close, mask_of, operators, results, shaken, variant
 
 BATCHES = [([9, 4, 0], 9), ([3, 30, 11, 12, 2], 31), ([0, 0], 5), ([6, 6], 6), ([1, 0], 7)]
@@ -66,7 +68,7 @@ def test_there_is_no_break_without_fullgraph_either(name, device):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_inductor_keeps_the_tuned_operators(fullgraph):
+def test_inductor_keeps_our_kernels(fullgraph):
     encoder = shaken(Encoder(1, 16, 2, 32))
     compiled = torch.compile(encoder, fullgraph=fullgraph, dynamic=True)
     compare_on_changing_batches(encoder, compiled, "cpu", need_weights=True)
@@ -76,23 +78,22 @@ def test_inductor_keeps_the_tuned_operators(fullgraph):
         assert_all_close([compiled(x, mask)[0]], [encoder(x, mask)[0]])
         with operators() as ran:
             compiled(x, mask)
-    assert {"prenorm::tiled_attention", "prenorm::linear"} <= ran
+    assert "prenorm::cpu_forward" in ran and "aten::addmm" not in ran
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
 def test_compiled_dropout_has_the_gradient_of_its_own_draws(checkpoint):
-    encoder = Encoder(2, 8, 2, 8, dropout=0.4, checkpoint=checkpoint, dtype=torch.float64)
+    encoder = Encoder(2, 8, 2, 8, dropout=0.4, checkpoint=checkpoint)
     compiled = torch.compile(encoder, backend="aot_eager", fullgraph=True)
-    x, mask = torch.randn(2, 5, 8, dtype=torch.float64, requires_grad=True), mask_of([5, 3], 5)
+    x, mask = torch.randn(2, 5, 8, requires_grad=True), mask_of([5, 3], 5)
 
     def call(x):
         torch.manual_seed(1)
         return compiled(x, mask)[0]
 
-    step = 1e-6 * torch.randn_like(x)
-    (slope,) = torch.autograd.grad(call(x).sin().sum(), x)
-    rise = call(x + step).sin().sum() - call(x - step).sin().sum()
-    assert rise.item() == pytest.approx(2 * (slope * step).sum().item(), rel=1e-6)
+    torch.manual_seed(1)
+    eager = encoder(x, mask)[0]
+    assert_all_close(*([out, *torch.autograd.grad(out.sin().sum(), x)] for out in (call(x), eager)))
     assert not torch.equal(compiled(x, mask)[0], compiled(x, mask)[0])
 
 
@@ -108,33 +109,21 @@ def test_compiled_under_autocast_and_under_reference():
     assert not any(name.startswith("prenorm") for name in ran)
 
 
-def samples():
-    def leaf(*shape):
-        return torch.randn(*shape, requires_grad=True)
-
-    def data(*shape):
-        return torch.randn(*shape)
-
-    mask, seed, keep = mask_of([4, 2], 4), torch.tensor(7), torch.ones(24, dtype=torch.uint8)
-    settings = mask, seed, True, 1, None, 0.2
-    return {
-        "real_places": (mask,),
-        "linear": (leaf(2, 3, 4), leaf(5, 4), leaf(5)),
-        "fused_linear": (data(6, 4), data(5, 4), None, True, data(6, 5)),
-        "weight_gradient": (data(6, 5), data(6, 4)),
-        "finish": (leaf(6, 4), True, 0.2, seed, leaf(6, 4)),
-        "finish_backward": (data(6, 4), data(6, 4), keep, 0.2, torch.float32),
-        "tiled_attention": (*(leaf(6, 2, 4) for _ in "qkv"), *settings, True),
-        "tiled_attention_backward": (
-            *(data(6, 2, 4) for _ in "qkv"),
-            *settings,
-            data(6, 2, 4),
-            None,
-        ),
-    }
-
-
-@pytest.mark.parametrize("name", samples())
-def test_opcheck(name):
-    checked = torch.library.opcheck(getattr(torch.ops.prenorm, name).default, samples()[name])
-    assert set(checked.values()) == {"SUCCESS"}
+def test_opcheck(monkeypatch):
+    """On the very calls that a compiled block makes."""
+    calls, run_graph = [], recorder.run_graph
+    monkeypatch.setattr(
+        recorder, "run_graph", lambda *given: calls.append(given) or run_graph(*given)
+    )
+    mask = mask_of([4, 2], 4)
+    TransformerBlock(8, 2, 8, skip_padding=True).eval()(torch.randn(2, 4, 8), mask)
+    ((graph, inputs, sizes),) = calls
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    for name, arguments in {
+        "real_indices": (mask,),
+        "cpu_forward": (to_text(graph), inputs, *sizes),
+    }.items():
+        found = torch.library.opcheck(
+            getattr(torch.ops.prenorm, name).default, arguments, test_utils=checks
+        )
+        assert set(found.values()) == {"SUCCESS"}

@@ -2,18 +2,20 @@
 
 import pytest
 import torch
+from torch import nn
 
 from prenorm import Encoder, MultiHeadSelfAttention, TransformerBlock
-from prenorm.kernels.cpu import Cpu
+from prenorm.kernels.cpu.backend import Cpu
 from prenorm.runtime.layout import Layout
 from tests.support import mask_of, operators
 
 
 def dropped(p, count=1 << 21):
+    cpu = Cpu(Layout(1, count // 512), torch.device("cpu"))
     with operators() as ran:
-        out = Cpu(Layout(1, count), torch.device("cpu")).run(torch.nn.Dropout(p), torch.ones(count))
+        out = cpu.finish(cpu.run(nn.Dropout(p), cpu.stream(torch.ones(1, count // 512, 512))))
     assert "aten::bernoulli_" not in ran
-    return out
+    return out.flatten()
 
 
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.97])
@@ -29,7 +31,7 @@ def test_a_rate_of_one_drops_everything():
 
 def test_draws_are_independent_of_their_neighbours_and_of_other_calls():
     first, second = dropped(0.5) - 1, dropped(0.5) - 1
-    others = [second, *(first.roll(lag) for lag in (1, 2, 3, 4, 64, 1 << 18))]
+    others = [second, *(first.roll(lag) for lag in (1, 2, 3, 4, 16, 64, 512, 513, 1 << 18))]
     assert all((first * other).mean().abs() < 4 / len(first) ** 0.5 for other in others)
 
 

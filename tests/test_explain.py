@@ -6,7 +6,7 @@ from torch import nn
 
 import prenorm
 from prenorm import Encoder, Select, TransformerBlock, explain
-from prenorm.kernels.attention import Attention
+from prenorm.kernels.attention import AttentionSpec
 from prenorm.kernels.backend import Backend
 from prenorm.kernels.stock import Sdpa
 from prenorm.runtime import internals
@@ -35,9 +35,9 @@ def test_the_kernel_that_is_named_is_the_one_that_runs(options, dtype, grad, rou
             lambda *arguments: ran.append(kernel_for(*arguments)) or ran[-1],
         )
         block(x, **options)
-    assert [(kernel.name, refusals) for kernel, refusals in ran] == [
-        (found.attention, list(found.reasons))
-    ]
+    ((kernel, refusals),) = ran
+    expected = ["no CPU kernel takes torch.float64"] * (dtype == torch.float64) + refusals
+    assert (found.attention, list(found.reasons)) == (kernel.name, expected)
 
 
 def test_a_kernel_refuses_what_it_does_not_list_and_the_block_stays_packed(tuned, monkeypatch):
@@ -48,7 +48,7 @@ def test_a_kernel_refuses_what_it_does_not_list_and_the_block_stays_packed(tuned
     assert found.packed and found.attention == "softmax written out"
     assert found.reasons == ("scaled_dot_product_attention has no attn_mask",)
     assert explain(encoder, x, mask).reasons == ()
-    assert set(Attention._field_defaults.values()) == {None}
+    assert set(AttentionSpec._field_defaults.values()) == {None}
 
 
 def test_a_model_is_explained_from_its_own_arguments_and_no_block_runs():

@@ -1,12 +1,8 @@
 """`freeze`: the same results from a snapshot, which refuses all that it cannot do in full."""
 
 import copy
-import os
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,13 +11,13 @@ from torch.nn.utils import prune
 
 from prenorm import Encoder, Select, TransformerBlock, explain, freeze
 from prenorm.kernels.cpu import hardware
-from prenorm.serving.linear import Int8Linear
-from tests.support import as_list, assert_all_close, mask_of, operators, shaken, variant
+from prenorm.kernels.cpu.packed import PackedLinear
+from prenorm.serving.linear import frozen_linear
+from tests.support import as_list, assert_all_close, mask_of, operators, python, shaken, variant
 from tests.test_routes import random_case
 
 pytestmark = pytest.mark.filterwarnings("ignore:this hardware has no")
-needs_int8 = pytest.mark.skipif(not Int8Linear.supported(), reason="this torch has no oneDNN")
-PRECISIONS = [None, "bf16", pytest.param("int8", marks=needs_int8)]
+PRECISIONS = [None, "bf16", "int8"]
 
 
 def small_case(device="cpu"):
@@ -42,24 +38,34 @@ def test_a_snapshot_gives_the_same_outputs_and_maps(seed, route, device):
     assert_all_close([out, *as_list(maps)], [want, *as_list(want_maps)])
 
 
-@needs_int8
-@pytest.mark.parametrize(
-    ("precision", "operator"),
-    [(None, "mkldnn::_linear_pointwise"), ("int8", "onednn::qlinear_pointwise")],
-)
-def test_the_prepacked_operators_run(precision, operator):
-    _, x, mask = small_case()
-    frozen = freeze(Encoder(1, 512, 4, 512), precision)
-    x = x.repeat(1, 1, 8)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_snapshot_runs_on_our_kernels_alone(precision):
+    encoder, x, mask = small_case()
+    dtype = {None: torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}[precision]
+    if not PackedLinear.supports(nn.Linear(1, 1), dtype):
+        pytest.skip("this CPU multiplies it on torch's libraries")
+    frozen = freeze(encoder, precision)
     with operators() as ran:
         frozen(x, mask)
-    assert operator in ran
-    assert "aten::addmm" not in ran
+    assert not any(word in name for name in ran for word in ("linear", "mm", "norm", "softmax"))
     assert explain(frozen, x, mask).matmul.startswith("frozen")
 
 
+@pytest.fixture(params=["ours", "library"])
+def matmul(request, monkeypatch):
+    """The second is what a CPU with matrix units runs."""
+    if request.param == "library":
+        monkeypatch.setattr(hardware, "has_matrix_units", lambda _: True)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e36])
+def test_int8_is_right_at_any_magnitude(size, matmul):
+    linear, x = nn.Linear(70, 33, bias=False), torch.randn(5, 70)
+    assert error(frozen_linear(linear, torch.int8)(x * size) / size, linear(x)) < 2e-2
+
+
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
-def test_low_precision_is_close_and_keeps_the_dtypes(precision, route):
+def test_low_precision_is_close_and_keeps_the_dtypes(precision, matmul, route):
     encoder, x, mask = small_case()
     (out, maps), (want, want_maps) = (
         module(x, mask, need_weights=Select(layers=[1]))
@@ -72,7 +78,7 @@ def test_low_precision_is_close_and_keeps_the_dtypes(precision, route):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_sequence_does_not_depend_on_its_neighbours(precision, route):
+def test_a_sequence_does_not_depend_on_its_neighbours(precision, matmul, route):
     encoder, x, mask = small_case()
     frozen = freeze(encoder, precision)
     expected = frozen(x, mask)[0][1]
@@ -84,32 +90,31 @@ def test_a_sequence_does_not_depend_on_its_neighbours(precision, route):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("lengths", "length"), [([0, 0], 5), ([], 5), ([0], 0)])
-def test_empty_input(precision, lengths, length, route):
+def test_empty_input(precision, lengths, length, matmul, route):
     x = torch.randn(len(lengths), length, 16)
     assert torch.equal(freeze(variant(), precision)(x, mask_of(lengths, length))[0], 0 * x)
 
 
-@needs_int8
-def test_int8_does_not_saturate_without_vnni():
-    script = """
+@pytest.mark.parametrize("library", [False, True])
+def test_int8_does_not_saturate_without_vnni(library):
+    script = f"""
 import torch
 from prenorm.kernels.cpu import hardware
-from prenorm.serving.linear import Int8Linear
-hardware.CAPABILITIES = {"avx2": True}
+from prenorm.serving.linear import frozen_linear
+hardware.has_matrix_units = lambda _: {library}
+hardware.CAPABILITIES = {{}}
+hardware.TARGET = hardware._target()
 linear = torch.nn.Linear(256, 64, bias=False)
 torch.nn.init.ones_(linear.weight)
-torch.testing.assert_close(Int8Linear(linear)(torch.ones(9, 256)), torch.full((9, 64), 256.0))
+out = frozen_linear(linear, torch.int8)(torch.ones(9, 256))
+torch.testing.assert_close(out, torch.full((9, 64), 256.0))
 """
-    source = str(Path(__file__).parents[1] / "src")
-    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": source}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    python("-c", script, ONEDNN_MAX_CPU_ISA="AVX2")
 
 
-def test_on_avx2_both_libraries_are_used_and_bf16_is_said_to_be_slow(tuned, monkeypatch):
+def test_without_its_instructions_bf16_is_said_to_be_slow(monkeypatch):
     monkeypatch.setattr(hardware, "CAPABILITIES", {"avx2": True})
     encoder, x, _ = small_case()
-    for batch in (x, x.repeat(20, 1, 1)):
-        assert_all_close([freeze(encoder)(batch)[0]], [encoder(batch)[0]])
     with pytest.warns(UserWarning, match="no bf16 instructions"):
         assert error(freeze(encoder, "bf16")(x)[0], encoder(x)[0]) < 1e-2
 
@@ -142,6 +147,7 @@ def test_the_original_and_the_snapshot_are_independent(device):
         lambda frozen, _: frozen.blocks[1].ffn(torch.zeros(1, 1, 64, requires_grad=True)),
         lambda frozen, _: frozen(torch.zeros(1, 1, 64), head_mask=nn.Parameter(torch.ones(2, 4))),
         lambda frozen, _: frozen.blocks.train(),
+        lambda frozen, _: frozen.reset_parameters(),
         lambda frozen, _: frozen.blocks[0].ffn[2].train(),
         lambda frozen, _: frozen.blocks.requires_grad_(),
         lambda frozen, _: frozen.blocks.half(),

@@ -15,7 +15,7 @@ import prenorm  # noqa: E402
 from prenorm import Encoder, RelativeBias, Select, TransformerBlock  # noqa: E402
 from prenorm.kernels import backend  # noqa: E402
 from prenorm.kernels.cuda import Cuda  # noqa: E402
-from prenorm.maps.selection import Part  # noqa: E402
+from prenorm.maps.selection import MapSlice  # noqa: E402
 from tests.kernel_checks import *  # noqa: E402, F403
 from tests.kernel_checks import assert_as_accurate, attend_on, on  # noqa: E402
 from tests.support import (  # noqa: E402
@@ -72,7 +72,7 @@ def test_maps_of_more_than_two_billion_elements():
     length, heads = 8192, 17
     mask = mask_of([length, 300], length, "left", "cuda")
     q, k = torch.randn(2, length + 300, heads, 16, dtype=torch.float16, device="cuda")
-    _, maps = attend_on(on(Cuda, 2, length, mask), q.requires_grad_(), k, k, maps=Part())
+    _, maps = attend_on(on(Cuda, 2, length, mask), q.requires_grad_(), k, k, maps=MapSlice())
     assert maps.numel() > 1 << 31 and not maps[-1, -1, :-300].any()
     got = maps[-1, -1, -300:, -300:]
 

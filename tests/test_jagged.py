@@ -99,3 +99,10 @@ def test_what_is_refused():
 def test_the_example_learns():
     printed = python("-m", "examples.jagged", "--epochs", "2").stdout
     assert float(re.findall(r"accuracy (.*)%", printed)[-1]) > 50
+
+
+def test_a_bias_beside_a_jagged_input_compiles():
+    encoder = modern()
+    torch.compiler.reset()
+    compiled = torch.compile(encoder, backend="aot_eager", fullgraph=True)
+    compare(compiled, encoder, [3, 0, 7], attn_bias=torch.randn(7, 7))

@@ -283,3 +283,14 @@ def test_a_feed_forward_that_looks_across_tokens_never_sees_them_packed(route):
     found = explain(encoder, x, mask)
     assert found.reasons[0] == "blocks.0.ffn.5 does not work token by token"
     assert [block.packed for block in found.blocks] == [False, True]
+
+
+def test_an_attention_that_returns_no_pair_is_refused():
+    class Bare(nn.Module):
+        def forward(self, x, key_padding_mask):
+            return x
+
+    block = TransformerBlock(8, 2, 8)
+    block.attn = Bare()
+    with pytest.raises(TypeError, match=r"Bare must return \(output, weights"):
+        block(torch.randn(2, 3, 8))

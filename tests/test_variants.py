@@ -20,7 +20,6 @@ from prenorm import (
     feed_forward,
     from_torch,
 )
-from prenorm.kernels.cpu import tiles
 from tests.support import assert_all_close, assert_matches_reference, mask_of, results, shaken
 
 
@@ -92,8 +91,8 @@ def test_from_torch_keeps_pruning_hooks_and_modes_of_the_children_that_it_takes_
         (lambda e: parametrizations.weight_norm(e.layers[0].self_attn.out_proj), "parametrized"),
         (lambda e: e.layers[1].register_forward_hook(print), "layers.1 has a hook"),
         (lambda e: e.register_forward_pre_hook(print), "the encoder has a hook"),
-        (lambda e: setattr(e.layers[0], "forward", print), "layers.0.*own forward"),
-        (lambda e: setattr(e, "forward", print), "the encoder.*own forward"),
+        (lambda e: setattr(e.layers[0], "forward", print), "layers.0.*overridden"),
+        (lambda e: setattr(e, "forward", print), "the encoder.*overridden"),
     ],
 )
 def test_from_torch_refuses_by_name_what_it_would_leave_behind(change, words):
@@ -122,14 +121,13 @@ def test_a_window_that_holds_only_padding_is_finite(need_weights, route, device)
     assert_matches_reference(attn, x, mask, need_weights=need_weights)
 
 
-def test_the_work_under_a_window_is_linear_in_the_length():
-    def scores(length):
-        problem = tiles.Problem(
-            None, 1, length, 2, 8, False, False, True, Window(64, 64), tiles.SCORES
-        )
-        return sum(tile.queries.size * tile.keys.size for tile in tiles.plan(problem))
-
-    assert scores(20_480) < 10.5 * scores(2048)
+def test_a_window_never_reads_distant_tokens():
+    attn, x = MultiHeadSelfAttention(8, 2, window=Window(4, 4)).eval(), torch.randn(1, 2000, 8)
+    x[0, 0] = x[0, -1] = torch.nan  # even with a weight of 0, these would show
+    x.requires_grad_()
+    out, _ = attn(x, need_weights=False)
+    out[:, 500:1500].sum().backward()
+    assert out[:, 200:-200].isfinite().all() and x.grad[:, 400:-400].isfinite().all()
 
 
 def test_rotary_worked_out_by_hand():

@@ -6,19 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prenorm.kernels.attention import Attention
+from prenorm.kernels.attention import AttentionSpec
 from prenorm.kernels.backend import Stream
 from prenorm.layer import Layer
 from prenorm.maps.selection import Select, resolve
 from prenorm.parts import Device, Rotary
 from prenorm.runtime.call import Call
-from prenorm.runtime.checks import by_pair, check_head_mask, check_rate, check_sizes
-from prenorm.runtime.modules import inlined
+from prenorm.runtime.checks import (
+    check_head_mask,
+    check_modules,
+    check_rate,
+    check_sizes,
+    with_four_dims,
+)
+from prenorm.runtime.modules import inlinable
 from prenorm.runtime.request import Request
 from prenorm.window import Window
 
 
-@inlined
+@inlinable
 class MultiHeadSelfAttention(Layer):
     """out(concat over heads of dropout(softmax(scale q k^T + biases)) v), where q, k, v = qkv(x).
 
@@ -59,28 +65,36 @@ class MultiHeadSelfAttention(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        given = {"num_kv_heads": num_kv_heads, "head_size": head_size}
+        optional = {"num_kv_heads": num_kv_heads, "head_size": head_size}
         check_sizes(d_model=d_model, num_heads=num_heads)
-        check_sizes(**{name: size for name, size in given.items() if size is not None})
+        check_sizes(**{name: size for name, size in optional.items() if size is not None})
         check_rate("dropout", dropout)
         self.d_model, self.num_heads = int(d_model), int(num_heads)
         self.num_kv_heads, self.head_size, self.scale = num_kv_heads, head_size, scale
         self.dropout, self.window = dropout, window
-        heads, kv_heads, size = self.sizes()
-        if rotary is not None and rotary.head_size != size:
-            raise ValueError(f"rotary is for heads of {rotary.head_size}; these have {size}")
+        heads, kv_heads, size = self._sizes()
+        check_modules(
+            q_norm=q_norm, k_norm=k_norm, rotary=rotary, position_bias=position_bias, post=post
+        )
+        for name, given in {"q_norm": q_norm, "k_norm": k_norm, "rotary": rotary}.items():
+            theirs = getattr(given, "normalized_shape", [getattr(given, "head_size", size)])[-1]
+            if theirs != size:
+                raise ValueError(f"{name} is for heads of {theirs}; these have {size}")
         if (theirs := getattr(position_bias, "num_heads", heads)) != heads:
             raise ValueError(f"position_bias is for {theirs} heads; this attention has {heads}")
         if window is not None and not isinstance(window, Window):
             raise TypeError(f"window must be a Window, such as Window(64, 64); got {window!r}")
-        if scale is not None and not math.isfinite(scale):
-            raise ValueError(f"scale must be a finite number; got {scale}")
+        if scale is not None and (isinstance(scale, Tensor) or not math.isfinite(scale)):
+            raise ValueError(
+                f"scale must be a finite number; got {scale!r}. To learn one, write "
+                "q_norm=LayerScale(head_size, 1.0)."
+            )
         self.qkv: nn.Module = nn.Linear(d_model, (heads + 2 * kv_heads) * size, bias, device, dtype)
         self.out: nn.Module = nn.Linear(heads * size, d_model, bias, device, dtype)
         self.q_norm, self.k_norm, self.rotary, self.post = q_norm, k_norm, rotary, post
         self.position_bias = position_bias
 
-    def sizes(self) -> tuple[int, int, int]:
+    def _sizes(self) -> tuple[int, int, int]:
         """The number of query heads, that of key and value heads, and the head size."""
         width, heads, kv_heads = self.d_model, self.num_heads, self.num_kv_heads or self.num_heads
         if self.head_size is None and width % heads:
@@ -104,32 +118,31 @@ class MultiHeadSelfAttention(Layer):
     ) -> tuple[Tensor, Tensor | None]:
         """(B, T, D) -> (B, T, D) and the maps (B, H, T, T). The arguments are the block's."""
         request = Request(need_weights, head_mask, attn_mask, attn_bias)
-        call = self.start(x, key_padding_mask, skip_padding, request)
-        out, weights = self.compute(call.enter(x, self.normalizes_first), call)
-        return call.leave(out), call.maps(weights)
+        out, weights = self._run(x, key_padding_mask, skip_padding, request)
+        return out, weights
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
-        attention = self.describe(call)
+        attention = self._describe(call)
         q, k, v = call.split_heads(call(self.qkv, x), attention)
         q, k = call(self.q_norm, q), call(self.k_norm, k)
         q, k = call.positional(self.rotary, q), call.positional(self.rotary, k)
-        x, weights = call.attention(q, k, v, attention)
+        x, weights = call.attend_heads(q, k, v, attention)
         return call(self.post, call(self.out, x)), weights
 
-    def describe(self, call: Call) -> Attention:
+    def _describe(self, call: Call) -> AttentionSpec:
         """What a kernel is to compute in this call."""
-        request, (heads, kv_heads, head_size) = call.request, self.sizes()
+        request, (heads, kv_heads, head_size) = call.request, self._sizes()
         layout, device = call.layout, call.backend.device
         check_head_mask(request.head_mask, layout.batch, heads)
-        return Attention(
+        return AttentionSpec(
             heads=heads,
             head_size=head_size,
             dtype=call.dtype,
             kv_heads=kv_heads if kv_heads < heads else None,
             scale=None if self.scale is None else float(self.scale),
             window=self.window,
-            attn_mask=by_pair("attn_mask", request.attn_mask, layout, heads, device),
-            attn_bias=by_pair("attn_bias", request.attn_bias, layout, heads, device),
+            attn_mask=with_four_dims("attn_mask", request.attn_mask, layout, heads, device),
+            attn_bias=with_four_dims("attn_bias", request.attn_bias, layout, heads, device),
             position_bias=self._bias_by_distance(call),
             dropout_p=float(self.dropout) if self.training and self.dropout else None,
             maps=resolve(request.need_weights, heads, layout.length),

@@ -73,7 +73,8 @@ class RelativeBias(nn.Module):
         share = (size.clamp(min=exact).float() / exact).log() / math.log(self.max_distance / exact)
         wide = (exact + (share * (side - exact)).long()).clamp(max=side - 1)
         buckets = torch.where(size < exact, size, wide) + side * (distances > 0)
-        return self.weight.index_select(0, buckets).T
+        precise = torch.promote_types(self.weight.dtype, torch.float32)  # for the gradient's sums
+        return self.weight.to(precise).index_select(0, buckets).T
 
     def extra_repr(self) -> str:
         sizes = f"buckets={self.buckets}, max_distance={self.max_distance}"

@@ -1,4 +1,11 @@
-"""The Transformer encoder block, pre-norm and post-norm."""
+"""The Transformer encoder block. Pre-norm, it is:
+
+    a, weights = attn(norm1(x))
+    x = x + a
+    x = x + ffn(norm2(x))
+
+Each class's `compute` is its formula, written with a `Call` that runs the children.
+"""
 
 from typing import Self
 
@@ -11,7 +18,7 @@ from prenorm.layer import Layer
 from prenorm.maps.selection import Select
 from prenorm.parts import Device, feed_forward
 from prenorm.runtime.call import Call
-from prenorm.runtime.modules import inlined
+from prenorm.runtime.modules import inlinable
 from prenorm.runtime.request import Request
 
 
@@ -75,7 +82,11 @@ class Block(Layer):
     @property
     def num_heads(self) -> int | None:
         """That of `attn`, if it says."""
-        return getattr(self.attn, "num_heads", None)
+        return getattr(self.attn, "num_heads", self.__dict__.get("num_heads"))
+
+    @num_heads.setter
+    def num_heads(self, count: int) -> None:
+        self.__dict__["num_heads"] = count
 
     def forward(
         self,
@@ -102,19 +113,14 @@ class Block(Layer):
         """
         skip_padding = self.skip_padding if skip_padding is None else skip_padding
         request = Request(need_weights, head_mask, attn_mask, attn_bias)
-        call = self.start(x, padding_mask, skip_padding, request)
-        out, weights = self.compute(call.enter(x, self.normalizes_first), call)
-        return call.leave(out), call.maps(weights)
-
-    def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
-        """The block's formula. `call(child, x)` is `child(x)`, on the fastest operators."""
-        raise NotImplementedError
+        out, weights = self._run(x, padding_mask, skip_padding, request)
+        return out, weights
 
     def extra_repr(self) -> str:
         return f"skip_padding={self.skip_padding}"
 
 
-@inlined
+@inlinable
 class TransformerBlock(Block):
     """The pre-norm block.
 
@@ -131,12 +137,12 @@ class TransformerBlock(Block):
         x = x + a
         return x + call(self.ffn, call(self.norm2, x)), weights
 
-    def normalizes_first(self) -> bool:
+    def _normalizes_first(self) -> bool:
         norms = nn.LayerNorm, nn.RMSNorm
         return isinstance(self.norm1, norms) and isinstance(self.norm2, norms)
 
 
-@inlined
+@inlinable
 class PostNormBlock(Block):
     """The block of the first Transformer and of BERT, with the arguments of `TransformerBlock`."""
 

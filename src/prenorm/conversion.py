@@ -76,7 +76,7 @@ def _check_unchanged(module: nn.Module, kind: type[nn.Module], name: str, *metho
         for method in methods
     ):
         raise TypeError(
-            f"{name} must be an nn.{kind.__name__} with its own forward; "
+            f"{name} must be an nn.{kind.__name__} whose forward is not overridden; "
             f"got {type(module).__name__}"
         )
     if hooks := hooks_of(module):

@@ -112,9 +112,8 @@ class Encoder(Layer):
             attn_mask, attn_bias: as for a block. Every block gets them.
         """
         request = Request(need_weights, head_mask, attn_mask, attn_bias)
-        call = self.start(x, padding_mask, self.skip_padding, request)
-        out, maps = self.compute(call.enter(x, self.normalizes_first), call)
-        return call.leave(out), [call.maps(each) for each in maps] if need_weights else None
+        out, *maps = self._run(x, padding_mask, self.skip_padding, request)
+        return out, maps if need_weights else None
 
     def hidden_states(
         self,
@@ -127,23 +126,23 @@ class Encoder(Layer):
     ) -> list[Tensor]:
         """L + 1 tensors (B, T, D): the input, then each block's output, before the final norm."""
         request = Request(head_mask=head_mask, attn_mask=attn_mask, attn_bias=attn_bias)
-        call = self.start(x, padding_mask, self.skip_padding, request)
-        states, stream = [x], call.enter(x, self.normalizes_first)
-        for block, its_call in self.calls(call):
-            stream, _ = self._run(block, stream, its_call)
+        call = self._start(x, padding_mask, self.skip_padding, request)
+        states, stream = [x], call.enter(x, self._normalizes_first)
+        for block, its_call in self._calls(call):
+            stream, _ = self._run_block(block, stream, its_call)
             states.append(call.leave(stream))
-            if torch.is_grad_enabled():  # so that the later states have a gradient in this one
-                stream = call.enter(states[-1], self.normalizes_first)
+            # Anew, so that the later states have a gradient in this one.
+            stream = call.enter(states[-1], self._normalizes_first)
         return states
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, list[Stream | None]]:
         maps = []
-        for block, its_call in self.calls(call):
-            x, weights = self._run(block, x, its_call)
+        for block, its_call in self._calls(call):
+            x, weights = self._run_block(block, x, its_call)
             maps.append(weights)
         return call(self.norm, x), maps
 
-    def calls(self, call: Call) -> Iterator[tuple[nn.Module, Call]]:
+    def _calls(self, call: Call) -> Iterator[tuple[nn.Module, Call]]:
         """Each block, with its share of what the call asks for."""
         request, blocks = call.request, self.blocks
         if self._checkpoints():  # the second run reads them, when they may have been refilled
@@ -158,24 +157,27 @@ class Encoder(Layer):
             own = None if factors is None else factors[layer, ..., : heads[layer]]
             yield block, call.asking(request._replace(need_weights=asked[layer], head_mask=own))
 
-    def _run(self, block: nn.Module, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
+    def _run_block(self, block: nn.Module, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
         if not self._checkpoints():
             return call.block(block, x)
 
         def run(x: Tensor) -> tuple[Tensor, Tensor | None]:
-            out, weights = call.block(block, call.backend.stream(x))
-            return call.backend.tensor(out), call.maps(weights)
+            own = call.restarted()
+            out, weights = own.block(block, own.backend.stream(x))
+            return own.backend.materialize(out), own.maps(weights)
 
-        out, weights = checkpoint(block, run, call.backend.tensor(x))
+        out, weights = checkpoint(block, run, call.backend.materialize(x))
         return call.backend.stream(out), weights
 
     def _checkpoints(self) -> bool:
         return self.checkpoint and torch.is_grad_enabled() and not internals.under_transform()
 
-    def normalizes_first(self) -> bool:
-        return all(isinstance(block, Layer) and block.normalizes_first() for block in self.blocks)
+    def _normalizes_first(self) -> bool:
+        return all(isinstance(block, Layer) and block._normalizes_first() for block in self.blocks)
 
-    def maps_asked(self, need_weights: bool | Select) -> Iterable[tuple[bool | Select, int | None]]:
+    def _maps_asked(
+        self, need_weights: bool | Select
+    ) -> Iterable[tuple[bool | Select, int | None]]:
         return zip(per_layer(need_weights, len(self.blocks)), self._heads(), strict=True)
 
     def _heads(self) -> list[int | None]:

@@ -1,59 +1,82 @@
-"""What an encoder, a block and an attention have in common: the way into a call."""
+"""What an encoder, a block and an attention have in common: the way into a call and out of it."""
 
-import threading
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from prenorm.kernels.backend import Stream
+from prenorm.kernels.cpu import replay
+from prenorm.kernels.cpu.backend import Cpu
 from prenorm.maps.selection import Select
-from prenorm.runtime import checks, route
+from prenorm.runtime import checks, internals, route
 from prenorm.runtime.call import Call
+from prenorm.runtime.context import Intercepted, interception
 from prenorm.runtime.layout import compute_dtype
 from prenorm.runtime.request import Request
-
-
-class Intercepted(BaseException):
-    """Carries a call that is about to start out to `explain`, past the user's `except` clauses."""
-
-    def __init__(self, layer: "Layer", call: Call, x: Tensor) -> None:
-        self.layer, self.call, self.x = layer, call, x
-
-
-class _Interception(threading.local):
-    def __init__(self) -> None:
-        self.active = False
-
-
-interception = _Interception()
 
 
 class Layer(nn.Module):
     """A module that starts a `Call` when it is called, or joins its parent's when inlined."""
 
     d_model: int | None
-    frozen = False
 
-    def start(
+    def compute(self, x: Stream, call: Call) -> tuple[Stream, Any]:
+        """Its formula: the output, and the maps or a list of them. `call(m, x)` is `m(x)`."""
+        raise NotImplementedError
+
+    def _run(
         self, x: Tensor, padding_mask: Tensor | None, skip_padding: bool, request: Request
+    ) -> list[Any]:
+        """The output, then the maps of each attention or `None`."""
+        plain = (
+            request.head_mask is None and request.attn_mask is None and request.attn_bias is None
+        )
+        may_replay = plain and not (
+            torch.is_grad_enabled() or torch.compiler.is_compiling() or internals.LACKING
+        )
+        memory = replay.memory_of(self) if may_replay else None
+        call = self._start(x, padding_mask, skip_padding, request, surveyed=memory is not None)
+        stream = call.enter(x, self._normalizes_first)
+
+        def compute() -> list[Tensor | None]:
+            out, maps = self.compute(stream, call)
+            return [call.leave(out), *map(call.maps, maps if isinstance(maps, list) else [maps])]
+
+        if not (may_replay and isinstance(call.backend, Cpu)) or call.route.why_padded:
+            return compute()
+        memory = memory or replay.Memory(self)
+        return call.backend.replay(memory, request.need_weights, stream, compute)
+
+    def _start(
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None,
+        skip_padding: bool,
+        request: Request,
+        surveyed: bool = False,
     ) -> Call:
         """Check the arguments, and choose the route."""
         checks.check_input(x, padding_mask, self.d_model)
         checks.check_attn_mask(request.attn_mask)
         checks.check_attn_bias(request.attn_bias)
-        call = Call(route.choose(self, x, padding_mask, skip_padding), request, compute_dtype(x))
+        chosen = route.choose(self, x, padding_mask, skip_padding, surveyed)
+        call = Call(chosen, request, compute_dtype(x))
         if interception.active:
             raise Intercepted(self, call, x)
         if request.need_weights is not False:
-            checks.check_maps_fit(x, call.layout, self.maps_asked(request.need_weights))
+            checks.check_maps_fit(x, call.layout, self._maps_asked(request.need_weights))
         return call
 
-    def maps_asked(self, need_weights: bool | Select) -> Iterable[tuple[bool | Select, int | None]]:
+    def _maps_asked(
+        self, need_weights: bool | Select
+    ) -> Iterable[tuple[bool | Select, int | None]]:
         """For each attention inside: what is asked of it, and its number of heads if known."""
         return [(need_weights, getattr(self, "num_heads", None))]
 
-    def normalizes_first(self) -> bool:
-        """Whether the stream passes a norm before each matmul, so that it may be large."""
+    def _normalizes_first(self) -> bool:
+        """Whether every matmul reads a normalized input."""
         return False
 
     def reset_parameters(self) -> None:
@@ -67,7 +90,7 @@ class Layer(nn.Module):
                 pending += list(child.children())[::-1]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self.frozen and not name.startswith("_"):
+        if name in self.__dict__.get(internals.SEALED, ()):
             raise RuntimeError(f"cannot set {name} on a frozen module: set it on the original")
         super().__setattr__(name, value)
 
@@ -76,5 +99,5 @@ def first_layer(module: nn.Module) -> Layer | None:
     """The module itself, or the first encoder, block or attention that it holds."""
     if isinstance(module, Layer):
         return module
-    found = [part for part in module.modules() if isinstance(part, Layer)]
+    found = [each for each in module.modules() if isinstance(each, Layer)]
     return found[0] if found else None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from prenorm.runtime.checks import check_rate, check_sizes
 from prenorm.runtime.internals import Convertible
 from prenorm.runtime.layout import Layout
-from prenorm.runtime.modules import inlined
+from prenorm.runtime.modules import inlinable
 
 Device = torch.device | str | int | None
 
@@ -39,6 +39,7 @@ def feed_forward(
     )
 
 
+@inlinable
 class Gated(nn.Module):
     """activation(first half) * second half: (..., 2 F) -> (..., F).
 
@@ -56,6 +57,7 @@ class Gated(nn.Module):
         return out
 
 
+@inlinable
 class LayerScale(nn.Module):
     """x * weight, with one learned factor for each channel, starting at `initial`."""
 
@@ -92,7 +94,7 @@ class Positional(nn.Module):
         raise NotImplementedError
 
 
-@inlined
+@inlinable
 class StochasticDepth(Positional):
     """In training, zeroes each sequence with probability `p`, and scales the others to match."""
 
@@ -118,7 +120,7 @@ class StochasticDepth(Positional):
         return f"p={self.p}"
 
 
-@inlined
+@inlinable
 class Rotary(Positional, Convertible):
     """Rotary positions: the i-th pair of a head's channels turns by `position * frequencies[i]`.
 
@@ -148,6 +150,8 @@ class Rotary(Positional, Convertible):
         device: Device = None,
     ) -> None:
         super().__init__()
+        if getattr(frequencies, "requires_grad", False):
+            raise ValueError("frequencies are not learned; pass frequencies.detach()")
         if frequencies is not None:
             given = torch.as_tensor(frequencies, device="cpu")
             if given.dim() != 1 or channels not in (None, 2 * len(given)):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prenorm.maps.selection import Part
+from prenorm.maps.selection import MapSlice
 from prenorm.runtime.layout import Layout
 from prenorm.window import Window
 
 
-class Attention(NamedTuple):
+class AttentionSpec(NamedTuple):
     """dropout(softmax(scale q k^T + biases)) v for each head, over the keys that a query sees."""
 
     heads: int
@@ -34,7 +34,7 @@ class Attention(NamedTuple):
     position_bias: Tensor | None = None
     """(H, 2 T - 1), added likewise: entry `T - 1 + key - query`, by their positions."""
     dropout_p: float | None = None
-    maps: Part | None = None
+    maps: MapSlice | None = None
     """Which of the probabilities to return."""
 
     @property
@@ -51,17 +51,17 @@ class Attention(NamedTuple):
         return self.maps is not None and self.maps.whole
 
 
-_OPTIONS = tuple(Attention._field_defaults)
+_OPTIONS = tuple(AttentionSpec._field_defaults)
 
 
 class Kernel:
-    """One way to compute an `Attention`."""
+    """One way to compute an `AttentionSpec`."""
 
     name: str
     options: tuple[str, ...] = _OPTIONS
     """Those that it implements."""
 
-    def refuses(self, attention: Attention, layout: Layout) -> str | None:
+    def refuses(self, attention: AttentionSpec, layout: Layout) -> str | None:
         """Why it cannot run this attention, as the rest of a sentence that starts with its name."""
         for option in _OPTIONS:
             if option not in self.options and getattr(attention, option) is not None:
@@ -69,7 +69,7 @@ class Kernel:
         return None
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+        self, q: Tensor, k: Tensor, v: Tensor, attention: AttentionSpec, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
         """q (..., H, d), k and v (..., kv_heads, d) -> the output, like q, and the maps.
 

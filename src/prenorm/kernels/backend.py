@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from prenorm.kernels.attention import Attention, Kernel
+from prenorm.kernels.attention import AttentionSpec, Kernel
 from prenorm.kernels.reference import Formulas
 from prenorm.kernels.stock import Sdpa, Unfused
 from prenorm.parts import Positional
@@ -40,13 +40,20 @@ class Backend:
     @staticmethod
     def worth_finding_tokens(x: Tensor, may_pack: bool) -> bool:
         """Whether to list the real tokens of this padded input, which waits for the device."""
-        return may_pack and not (is_small(x) or _capturing(x))
+        return may_pack and (x.is_cpu or not (is_small(x) or _capturing(x)))
+
+    def restart(self) -> "Backend":
+        """A back end for the same call that shares no unfinished step with this one."""
+        return self
+
+    def begin_block(self, x: Stream) -> None:
+        """Told before each block of an encoder, with its input."""
 
     def stream(self, x: Tensor) -> Stream:
         """A tensor in the stream's layout, in the form that this back end's steps return."""
         return x
 
-    def tensor(self, x: Any) -> Tensor:
+    def materialize(self, x: Any) -> Tensor:
         """Compute what has been promised."""
         tensor: Tensor = x
         return tensor
@@ -57,26 +64,30 @@ class Backend:
 
     def unpack(self, x: Stream) -> Tensor:
         """The stream -> (B, T, D)."""
-        return self.layout.unpack(self.tensor(x))
+        return self.layout.unpack(self.materialize(x))
+
+    def finish(self, x: Stream) -> Tensor:
+        """`unpack`, for the result of a call: nothing else but its maps is read after it."""
+        return self.unpack(x)
 
     def run(self, module: nn.Module, x: Stream) -> Stream:
         """`module(x)`, for a token-wise module that may be inlined."""
         if isinstance(module, Positional):
-            return module.compute(self.tensor(x), self.layout)
-        out: Tensor = module.forward(self.tensor(x))
+            return module.compute(self.materialize(x), self.layout)
+        out: Tensor = module.forward(self.materialize(x))
         return out
 
     def split_heads(self, x: Stream, counts: Sequence[int], head_size: int) -> Sequence[Stream]:
         """(..., sum(counts) * d) -> (..., count, d) for each count."""
-        heads: Tensor = self.tensor(x).unflatten(-1, (sum(counts), head_size))
+        heads: Tensor = self.materialize(x).unflatten(-1, (sum(counts), head_size))
         return heads.split_with_sizes(counts, -2)
 
-    def attend(
-        self, kernel: Kernel, q: Stream, k: Stream, v: Stream, attention: Attention
+    def run_kernel(
+        self, kernel: Kernel, q: Stream, k: Stream, v: Stream, attention: AttentionSpec
     ) -> tuple[Stream, Stream | None]:
         """The heads' outputs side by side, (..., H * d), and the maps."""
         # Under autocast, a norm or a rotary part may have handed back float32.
-        q, k, v = (self.tensor(x).to(attention.dtype) for x in (q, k, v))
+        q, k, v = (self.materialize(x).to(attention.dtype) for x in (q, k, v))
         out, maps = kernel.run(q, k, v, attention, self.layout)
         return out.flatten(-2), maps
 

@@ -16,7 +16,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[Function], Function]:
     """Register a function as `prenorm::<its name>`, without a derivative.
 
     The compiler does not look inside it, and takes the shapes of its results from `fake`.
-    Autocast is off inside. Arguments are positional, and the first is a tensor.
+    Autocast is off inside, for the device of the first argument. Arguments are positional.
     """
 
     def register(function: Function) -> Function:
@@ -82,7 +82,7 @@ def refuse_second_derivative(*_: object) -> None:
 
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
-        device = inputs[0].device.type
+        device = inputs[0].device.type if isinstance(inputs[0], Tensor) else "cpu"
         if not torch.is_autocast_enabled(device):
             return function(*inputs)
         with torch.autocast(device, enabled=False):

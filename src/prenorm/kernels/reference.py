@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prenorm.kernels.attention import Attention, Kernel
-from prenorm.maps.selection import Indices, Part, take
+from prenorm.kernels.attention import AttentionSpec, Kernel
+from prenorm.maps.selection import Indices, MapSlice, take
 from prenorm.runtime.layout import Layout
 
 
@@ -18,7 +18,7 @@ class Formulas(Kernel):
     name = "softmax written out"
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+        self, q: Tensor, k: Tensor, v: Tensor, attention: AttentionSpec, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
         q = by_head(q, layout)
         k, v = keys_by_head(k, attention, layout), keys_by_head(v, attention, layout)
@@ -36,7 +36,7 @@ def by_head(x: Tensor, layout: Layout) -> Tensor:
     return layout.unpack(x).transpose(1, 2)
 
 
-def keys_by_head(x: Tensor, attention: Attention, layout: Layout) -> Tensor:
+def keys_by_head(x: Tensor, attention: AttentionSpec, layout: Layout) -> Tensor:
     """`by_head` for keys or values, with one head for each query head."""
     if layout.mask is not None and not layout.packed:
         x = x.masked_fill(layout.mask[:, :, None, None], 0)  # else a product could overflow
@@ -48,7 +48,7 @@ def keys_by_head(x: Tensor, attention: Attention, layout: Layout) -> Tensor:
 def probabilities(
     q: Tensor,
     k: Tensor,
-    attention: Attention,
+    attention: AttentionSpec,
     layout: Layout,
     heads: Indices = None,
     rows: Indices = None,
@@ -72,7 +72,7 @@ def probabilities(
 
 
 def bias_and_mask(
-    attention: Attention,
+    attention: AttentionSpec,
     layout: Layout,
     device: torch.device,
     heads: Indices = None,
@@ -111,7 +111,7 @@ def _combined(terms: list[Tensor], combine: Callable[[Tensor, Tensor], Tensor]) 
     return functools.reduce(combine, terms) if terms else None
 
 
-def chosen_maps(q: Tensor, k: Tensor, attention: Attention, layout: Layout) -> Tensor | None:
+def chosen_maps(q: Tensor, k: Tensor, attention: AttentionSpec, layout: Layout) -> Tensor | None:
     """For a kernel that has not computed the maps itself. Only the chosen part is computed."""
     if (part := attention.maps) is None:
         return None
@@ -128,7 +128,7 @@ def chosen_maps(q: Tensor, k: Tensor, attention: Attention, layout: Layout) -> T
     return (total / len(heads)).to(maps.dtype)
 
 
-def _put_back(chosen: Tensor, maps: Tensor, part: Part) -> Tensor:
+def _put_back(chosen: Tensor, maps: Tensor, part: MapSlice) -> Tensor:
     """The same maps, but computed from `chosen`, so that it has a gradient."""
     if any(indices and len(set(indices)) < len(indices) for indices in (part.heads, part.rows)):
         return maps  # an entry that was chosen twice has no single gradient

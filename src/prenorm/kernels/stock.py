@@ -9,13 +9,13 @@ from torch.backends import cuda
 from torch.utils.checkpoint import checkpoint
 
 from prenorm.kernels import reference
-from prenorm.kernels.attention import Attention, Kernel
+from prenorm.kernels.attention import AttentionSpec, Kernel
 from prenorm.kernels.operator import needs_grad, refuse_second_derivative
 from prenorm.maps.selection import take
 from prenorm.runtime import internals
 from prenorm.runtime.layout import Layout
 
-MOST_SCORES = 1 << 26  # that a mask or a bias may cover at once
+MOST_SCORES = 1 << 26  # that a mask or a bias covers at once: 256 MiB in float32
 CUDNN_DEVICE = "cuda"
 
 
@@ -26,7 +26,7 @@ class Sdpa(Kernel):
         *("attn_mask", "attn_bias", "position_bias"),
     )
 
-    def refuses(self, attention: Attention, layout: Layout) -> str | None:
+    def refuses(self, attention: AttentionSpec, layout: Layout) -> str | None:
         if attention.whole_maps:
             return "returns no maps"
         if layout.is_empty():
@@ -34,15 +34,20 @@ class Sdpa(Kernel):
         return super().refuses(attention, layout)
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+        self, q: Tensor, k: Tensor, v: Tensor, attention: AttentionSpec, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
         keys, values = (reference.keys_by_head(x, attention, layout) for x in (k, v))
-        attend = functools.partial(_attend, attention, layout, reference.by_head(q, layout))
+        attend = functools.partial(_attend_rows, attention, layout, reference.by_head(q, layout))
         if len(pieces := _pieces(attention, layout, q)) == 1:
             out = attend(keys, values, None)
         else:
             if needs_grad(q, k, v, *attention):  # else each piece's mask would be kept
-                attend = functools.partial(checkpoint, attend, use_reentrant=False)
+                # The backward pass reads these, when the caller may have refilled them.
+                copies = [x.clone() if isinstance(x, Tensor) else x for x in attention]
+                again = functools.partial(
+                    _attend_rows, AttentionSpec._make(copies), *attend.args[1:]
+                )
+                attend = functools.partial(checkpoint, again, use_reentrant=False)
             out = torch.cat([attend(keys, values, rows) for rows in pieces], dim=2)
         if out.requires_grad and not torch.compiler.is_compiling():
             out.register_hook(refuse_second_derivative)
@@ -50,16 +55,16 @@ class Sdpa(Kernel):
 
 
 class Unfused(reference.Formulas):
-    """The formulas. As with every fast kernel, no gradient of the output reaches the maps."""
+    """The formulas, returning a copy of the maps: on no fast route is the output made from them."""
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+        self, q: Tensor, k: Tensor, v: Tensor, attention: AttentionSpec, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
         out, maps = super().run(q, k, v, attention, layout)
         return out, maps.clone() if maps is not None and maps.requires_grad else maps
 
 
-def _pieces(attention: Attention, layout: Layout, q: Tensor) -> list[slice | None]:
+def _pieces(attention: AttentionSpec, layout: Layout, q: Tensor) -> list[slice | None]:
     """Runs of queries, such that memory is linear in T where the operator's would be quadratic."""
     by_distance = attention.window is not None or attention.position_bias is not None
     unfused = q.is_cpu and attention.dropout_p is not None
@@ -70,30 +75,33 @@ def _pieces(attention: Attention, layout: Layout, q: Tensor) -> list[slice | Non
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _attend(
-    attention: Attention, layout: Layout, q: Tensor, k: Tensor, v: Tensor, rows: slice | None
+def _attend_rows(
+    attention: AttentionSpec, layout: Layout, q: Tensor, k: Tensor, v: Tensor, rows: slice | None
 ) -> Tensor:
     """(B, H, T, d) thrice -> the output (B, H, rows, d)."""
     columns = None
     if rows is not None and attention.window is not None:
         columns = attention.window.reach(rows, layout.length)
     bias, hidden = reference.bias_and_mask(attention, layout, q.device, None, rows, columns)
-    blind = mask = None
+    sees_no_key = mask = None
     if hidden is not None:
         if bias is not None and layout.skip_padding and layout.mask is not None:
             hidden = hidden | take(layout.mask, 1, rows)[:, None, :, None]
-        blind = hidden.all(-1, keepdim=True)  # for these, some of the operator's kernels return NaN
-        mask = ~hidden | blind
-    if bias is not None and hidden is not None and blind is not None:
-        # With its largest entry at 0, a row loses nothing that matters in half precision.
-        bias = torch.where(hidden, -torch.inf, bias).masked_fill(blind, 0)
-        mask = (bias - bias.detach().amax(-1, keepdim=True)).to(q.dtype)
+        sees_no_key = hidden.all(
+            -1, keepdim=True
+        )  # for these, some of the operator's kernels return NaN
+        mask = ~hidden | sees_no_key
+    if bias is not None and hidden is not None and sees_no_key is not None:
+        mask = torch.where(hidden, -torch.inf, bias).masked_fill(sees_no_key, 0)
+        if q.element_size() < mask.element_size():  # with its largest entry at 0, a row fits
+            mask = mask - mask.detach().amax(-1, keepdim=True)
+        mask = mask.to(q.dtype)
     q, k, v = take(q, 2, rows), take(k, 2, columns), take(v, 2, columns)
     out = _sdpa(q, k, v, mask, attention)
-    return out if blind is None else out * ~blind
+    return out if sees_no_key is None else out * ~sees_no_key
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attention: Attention) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attention: AttentionSpec) -> Tensor:
     """On sm_90 the operator prefers cuDNN, which builds a plan for each new shape.
 
     The switches for that hold for every thread, so this calls the operator's other kernels by name.

@@ -98,7 +98,10 @@ def _widened(layer: Tensor) -> Tensor:
 def _real(layers: list[Tensor], padding_mask: Tensor | None) -> Tensor:
     if padding_mask is not None:
         return ~padding_mask
-    return layers[0].sum((1, 2)) != 0  # nothing attends to padding
+    # Nothing attends to padding. Where its rows are zero too, that tells it from a hidden key.
+    seen, asks = (torch.stack([x.sum((1, axis)) != 0 for x in layers]).any(0) for axis in (2, 3))
+    skipped = (~seen & ~asks).any()
+    return seen | (asks & skipped)
 
 
 def _whole(maps: Sequence[Tensor | None], padding_mask: Tensor | None) -> list[Tensor]:

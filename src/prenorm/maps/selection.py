@@ -41,7 +41,7 @@ class Select:
 internals.register_constant(Select)
 
 
-class Part(NamedTuple):
+class MapSlice(NamedTuple):
     """A `Select` for one layer, with its indices checked and made non-negative."""
 
     heads: list[int] | None = None
@@ -90,12 +90,12 @@ def per_layer(need_weights: bool | Select, count: int) -> list[bool | Select]:
     return [each if any(layer == i for i in layers) else False for layer in range(count)]
 
 
-def resolve(need_weights: bool | Select, heads: int, length: int) -> Part | None:
+def resolve(need_weights: bool | Select, heads: int, length: int) -> MapSlice | None:
     """What one layer is to compute; `None` for no maps."""
     asked = need_weights if isinstance(need_weights, bool) else per_layer(need_weights, 1)[0]
     if isinstance(asked, bool):
-        return Part() if asked else None
-    return Part(
+        return MapSlice() if asked else None
+    return MapSlice(
         _resolve("heads", asked.heads, heads),
         _resolve("rows", asked.rows, length),
         asked.average_heads,

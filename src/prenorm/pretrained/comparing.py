@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from prenorm.runtime import internals
+
 # These say how a result is computed, or repeat what the configuration or a weight's shape says.
 _NO_SETTINGS = {
     *("training", "skip_padding", "checkpoint", "gradient_checkpointing", "inplace"),
@@ -60,17 +62,12 @@ def different_buffer(buffers: Mapping[str, Tensor], stock: nn.Module) -> str | N
 def hooked(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
     """The name of the first of these modules, or of their own weights, with a hook of the user."""
     for name, module in modules:
-        hooks = [
-            *module._forward_pre_hooks.values(),
-            *module._forward_hooks.values(),
-            *module._backward_pre_hooks.values(),
-            *module._backward_hooks.values(),
-        ]
+        hooks = internals.hooks_of(module)
         # `output_attentions` and `output_hidden_states` leave hooks behind, which only watch.
         if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
             return name
         for key, weight in module.named_parameters(name, recurse=False):
-            if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            if internals.has_hooks(weight):
                 return key
     return None
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prenorm.kernels.attention import Attention
+from prenorm.kernels.attention import AttentionSpec
 from prenorm.kernels.backend import Stream
 from prenorm.runtime import checks, external, internals, modules
 from prenorm.runtime.request import Request
@@ -25,73 +25,85 @@ class Call:
         """The same call, for a block that is asked for something else."""
         return Call(self.route, request, self.dtype)
 
+    def restarted(self) -> "Call":
+        """The same call, for a block that may be run twice."""
+        return Call(self.route._replace(backend=self.backend.restart()), self.request, self.dtype)
+
     def enter(self, x: Tensor, normalized: Callable[[], bool]) -> Stream:
         """The caller's input -> the stream, with nothing harmful left in its padding.
 
         Args:
-            normalized: tells whether the stream passes a norm before each matmul.
+            normalized: tells whether every matmul reads a normalized input.
         """
         layout = self.layout
         if layout.jagged is not None:
             return self.backend.stream(x.values() if layout.packed else layout.scatter(x.values()))
         if layout.packed or layout.mask is None or layout.skip_padding:
             return self.backend.pack(x if layout.packed else layout.zero_padding(x))
-        # An overflow in a padded row would reach the weights' gradients as 0 x inf. Two rows are
-        # multiplied in a norm's precision, and without a norm in that of the matmuls.
+        return self.backend.stream(self._zero_overflowing_padding(x, layout.mask, normalized()))
+
+    def _zero_overflowing_padding(self, x: Tensor, mask: Tensor, normalized: bool) -> Tensor:
+        """Zero each padded row whose values, or their squares, could overflow.
+
+        Its infinities would reach the weights' gradients as 0 x inf. A norm squares in float32;
+        without one, rows are multiplied in the dtype of the matmuls.
+        """
         precise = torch.promote_types(x.dtype, torch.float32)
-        narrowest = min(torch.finfo(x.dtype).max, torch.finfo(self.dtype).max)
-        squares = torch.finfo(precise).max if normalized() else narrowest
+        largest_value = min(torch.finfo(x.dtype).max, torch.finfo(self.dtype).max)
+        largest_square = torch.finfo(precise).max if normalized else largest_value
         size = torch.linalg.vector_norm(x.detach(), dim=-1, dtype=precise)
-        harmful = layout.mask & ~(size < min(narrowest, squares**0.5) / 2)
-        return self.backend.stream(x.masked_fill(harmful.unsqueeze(-1), 0))
+        safe = size < min(largest_value, largest_square**0.5) / 2
+        if x.is_cpu and self.route.may_inline and not torch.compiler.is_compiling() and safe.all():
+            return x
+        return x.masked_fill((mask & ~safe).unsqueeze(-1), 0)
 
     def leave(self, x: Stream) -> Tensor:
         """The stream -> the caller's output."""
         layout = self.layout
         if layout.jagged is not None:
-            values = self.backend.tensor(x)
+            values = self.backend.materialize(x)
             values = values if layout.packed else layout.gather(values)
             return internals.jagged_like(layout.jagged, values)
-        padded = self.backend.unpack(x)
+        padded = self.backend.finish(x)
         return padded if layout.packed else layout.zero_padding(padded)
 
     def maps(self, weights: Stream | None) -> Tensor | None:
         """The maps of a layer, as the caller gets them."""
-        return None if weights is None else self.backend.tensor(weights)
+        return None if weights is None else self.backend.materialize(weights)
 
-    def inlines(self, module: nn.Module) -> bool:
-        return self.route.inlines and modules.can_inline(module)
+    def can_inline(self, module: nn.Module) -> bool:
+        return self.route.may_inline and modules.can_inline(module)
 
-    def inlines_block(self, block: nn.Module) -> bool:
-        """If one block must run padded, each is called, so that the others can still pack."""
-        return self.inlines(block) and not self.route.why_padded
+    def can_inline_block(self, block: nn.Module) -> bool:
+        """Where one block must run padded, all are called: each then packs if it can."""
+        return self.can_inline(block) and not self.route.why_padded
 
     def __call__(self, module: nn.Module | None, x: Stream) -> Stream:
         """`module(x)`, for a module that works token by token. `None` leaves x as it is."""
         if module is None:
             return x
-        if not self.inlines(module):
-            return self.backend.stream(module(self.backend.tensor(x)))
+        if not self.can_inline(module):
+            return self.backend.stream(module(self.backend.materialize(x)))
         if isinstance(module, nn.Sequential):
             for step in module:
                 x = self(step, x)
             return x
-        if isinstance(module, nn.LayerNorm):
+        if isinstance(module, (nn.LayerNorm, nn.RMSNorm, nn.Linear)):
             checks.check_dtype(x.dtype, module.weight, self.dtype)
         return self.backend.run(module, x)
 
     def positional(self, module: nn.Module | None, x: Stream) -> Stream:
         """`module(x)`, for a module that must be given (B, T, ...) unless it is inlined."""
-        if module is None or self.inlines(module):
+        if module is None or self.can_inline(module):
             return self(module, x)
         return self.backend.pack(module(self.backend.unpack(x)))
 
     def attend(self, attn: Any, x: Stream) -> tuple[Stream, Stream | None]:
         """The output and the maps of a block's `attn`."""
-        if self.inlines(attn):
+        if self.can_inline(attn):
             out, weights = attn.compute(x, self)
-            if self.route.why_padded:  # as if it had been called: the padding may be looked at
-                out = self.backend.stream(self.layout.zero_padding(self.backend.tensor(out)))
+            if self.route.why_padded:  # a hook may see the padded rows, so zero them
+                out = self.backend.stream(self.layout.zero_padding(self.backend.materialize(out)))
             return out, weights
         out, weights = external.call_attention(
             attn, self.backend.unpack(x), self.layout, self.request
@@ -100,26 +112,27 @@ class Call:
 
     def block(self, block: Any, x: Stream) -> tuple[Stream, Stream | None]:
         """The output and the maps of one of an encoder's blocks."""
-        if self.inlines_block(block):
+        if self.can_inline_block(block):
+            self.backend.begin_block(x)
             out, weights = block.compute(x, self)
             return out, weights
         out, weights = external.call_block(block, self.backend.unpack(x), self.layout, self.request)
         return self.backend.pack(out), weights
 
-    def split_heads(self, qkv: Stream, attention: Attention) -> Sequence[Stream]:
+    def split_heads(self, qkv: Stream, attention: AttentionSpec) -> Sequence[Stream]:
         """The output of the projection -> q, k and v, each (..., heads, d)."""
         kv_heads = attention.kv_heads or attention.heads
         counts = attention.heads, kv_heads, kv_heads
         return self.backend.split_heads(qkv, counts, attention.head_size)
 
-    def attention(
-        self, q: Stream, k: Stream, v: Stream, attention: Attention
+    def attend_heads(
+        self, q: Stream, k: Stream, v: Stream, attention: AttentionSpec
     ) -> tuple[Stream, Stream | None]:
         """The heads' outputs, side by side and times the head mask, and the maps."""
         kernel, _ = self.route.kernel_for(attention)
-        out, weights = self.backend.attend(kernel, q, k, v, attention)
+        out, weights = self.backend.run_kernel(kernel, q, k, v, attention)
         if (factors := self.request.head_mask) is not None:
-            heads = self.backend.tensor(out).unflatten(-1, (attention.heads, -1))
+            heads = self.backend.materialize(out).unflatten(-1, (attention.heads, -1))
             factors = factors.to(heads).unsqueeze(-1)
             factors = factors if factors.dim() == 2 else self.layout.per_sequence(factors)
             out = self.backend.stream((heads * factors).flatten(-2))

@@ -1,7 +1,8 @@
 """Activation checkpointing whose second run computes what the first did."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from prenorm.runtime import internals
 
 Result = TypeVar("Result")
+
+_SMALL = 1 << 16
 
 
 def checkpoint(module: nn.Module, run: Callable[[Tensor], Result], x: Tensor) -> Result:
@@ -27,8 +30,11 @@ def checkpoint(module: nn.Module, run: Callable[[Tensor], Result], x: Tensor) ->
 class _Snapshot:
     def __init__(self, module: nn.Module) -> None:
         tables = [table for part in module.modules() for table in internals.tables_of(part)]
+        buffers = {id(buffer) for buffer in module.buffers() if buffer.numel() <= _SMALL}
         # FSDP2 swaps sharded weights, which are of a tensor subclass, in and out by itself.
         self.tables = [(t, t.copy()) for t in tables if not any(map(_is_subclass, t.values()))]
+        for _, entries in self.tables:  # small buffers, such as rotary frequencies, by value
+            entries |= {key: x.clone() for key, x in entries.items() if id(x) in buffers}
         self.versions = [
             (name, weight, internals.version_of(weight))
             for name, weight in module.named_parameters()
@@ -36,6 +42,8 @@ class _Snapshot:
         ]
 
     def around(self, run: Callable[[Tensor], Result]) -> Callable[[Tensor], Result]:
+        runs = itertools.count()
+
         def as_it_was(x: Tensor) -> Result:
             for name, weight, version in self.versions:
                 if internals.version_of(weight) != version:
@@ -43,7 +51,7 @@ class _Snapshot:
                         f"{name} of a checkpointed block was modified in place between the forward "
                         "pass and its backward pass"
                     )
-            with self._restored():
+            with self._restored() if next(runs) else nullcontext():
                 return run(x)
 
         return as_it_was

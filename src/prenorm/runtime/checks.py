@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prenorm.maps.selection import Select, resolve
 from prenorm.runtime import internals
@@ -26,6 +26,12 @@ def check_sizes(**sizes: int) -> None:
 def check_rate(name: str, rate: float) -> None:
     if not 0 <= rate <= 1:
         raise ValueError(f"{name} is a probability, from 0 to 1; got {rate}")
+
+
+def check_modules(**modules: object) -> None:
+    for name, module in modules.items():
+        if module is not None and not isinstance(module, nn.Module):
+            raise TypeError(f"{name} must be an instance of nn.Module, or None; got {module!r}")
 
 
 def check_input(x: Tensor, mask: Tensor | None, d_model: int | None) -> None:
@@ -110,7 +116,7 @@ def check_attn_bias(attn_bias: object) -> None:
         )
 
 
-def by_pair(
+def with_four_dims(
     name: str, pairs: Tensor | None, layout: Layout, heads: int, device: torch.device
 ) -> Tensor | None:
     """A mask or a bias with an entry for each query and key, as (B or 1, H or 1, T, T)."""
@@ -122,6 +128,9 @@ def by_pair(
             f"{name} of three dimensions, {(*shape,)}, is ambiguous. Write {name}[:, None] if it "
             f"has one entry for each sequence, and {name}[None] if for each head."
         )
+    if layout.jagged is not None and torch.compiler.is_compiling() and pairs.dim() > 1:
+        internals.assume(shape[-1] == length)  # which is known only at run time
+        internals.assume(shape[-2] == length)
     fits = pairs.dim() in (2, 4) and shape[-2] == length and shape[-1] == length
     if fits and pairs.dim() == 4:
         fits = (shape[0] == 1 or shape[0] == batch) and (shape[1] == 1 or shape[1] == heads)
@@ -139,7 +148,7 @@ def by_pair(
 
 
 def check_dtype(dtype: torch.dtype, weight: Tensor | None, matmuls: torch.dtype) -> None:
-    """For a norm, whose own message for this mistake names neither dtype."""
+    """torch's own message for this mistake does not say which tensor has which dtype."""
     if weight is None or weight.dtype == dtype or matmuls != dtype:
         return
     if weight.dtype != torch.float32 or dtype.itemsize != 2:

@@ -1,9 +1,10 @@
-"""`reference`: the context in which everything runs as plain formulas."""
+"""What a thread can be inside of: `reference()`, and the dry run of `explain`."""
 
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,3 +68,18 @@ def _generator_state(device: torch.device) -> int:
     if device.type == "cpu":
         return hash(torch.get_rng_state().numpy().tobytes())
     return hash(torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
+
+
+class Intercepted(BaseException):
+    """Carries a call that is about to start out to `explain`, past the user's `except` clauses."""
+
+    def __init__(self, layer: nn.Module, call: Any, x: Tensor) -> None:
+        self.layer, self.call, self.x = layer, call, x
+
+
+class _Interception(threading.local):
+    def __init__(self) -> None:
+        self.active = False
+
+
+interception = _Interception()

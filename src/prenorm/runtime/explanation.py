@@ -1,19 +1,21 @@
 """`explain`: which route a call takes, and why."""
 
-import inspect
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from prenorm.attention import MultiHeadSelfAttention
 from prenorm.encoder import Encoder
-from prenorm.layer import Intercepted, Layer, first_layer, interception
+from prenorm.kernels.cpu.packed import PackedLinear
+from prenorm.layer import Layer, first_layer
 from prenorm.runtime.call import Call
+from prenorm.runtime.context import Intercepted, interception
 from prenorm.serving.linear import FrozenLinear
 
 
@@ -61,22 +63,23 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     layer = first_layer(module)
     if layer is None:
         raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
-    x = args[0] if args else kwargs.get("x")
-    if layer is module or (_is_stream(x) and layer.d_model in (None, x.size(-1))):
-        return _explain(_intercept(layer.forward, *args, **kwargs))
-    if len(args) == 1 and isinstance(x, Mapping) and not _takes_positional(module):
-        args, kwargs = (), {**x, **kwargs}  # a tokenizer's output
-    return _explain(_intercept(module, *args, **kwargs))
-
-
-def _is_stream(x: object) -> TypeGuard[Tensor]:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.dim() == 3
-
-
-def _takes_positional(module: nn.Module) -> bool:
-    """Whether a mapping is meant as one argument, and not as the keywords of the call."""
-    first = next(iter(inspect.signature(module.forward).parameters.values()))
-    return first.kind is first.POSITIONAL_OR_KEYWORD and first.name != "input_ids"
+    first, problems = args[0] if args else kwargs.get("x"), []
+    # The ways to read the arguments. The first that reaches a layer holds.
+    readings = [] if layer is module else [functools.partial(module, *args, **kwargs)]
+    if isinstance(first, Mapping) and len(args) == 1:  # a tokenizer's output
+        readings.insert(0, functools.partial(module, **first, **kwargs))
+    if layer is module or (isinstance(first, Tensor) and first.is_floating_point()):
+        if isinstance(layer, MultiHeadSelfAttention) and "padding_mask" in kwargs:
+            kwargs["key_padding_mask"] = kwargs.pop("padding_mask")
+        readings.append(functools.partial(layer.forward, *args, **kwargs))
+    for reading in readings:
+        try:
+            start = _intercept(reading)
+        except Exception as problem:
+            problems.append(problem)
+        else:
+            return _explain(start)
+    raise problems[0]
 
 
 def _intercept(function: Callable[..., object], *args: Any, **kwargs: Any) -> Intercepted:
@@ -106,7 +109,7 @@ def _explain(start: Intercepted) -> Explanation:
         kernels.append(kernel)
         reasons += refusals
         blocks += [block] if block else []
-    frozen = {m.description for m in layer.modules() if isinstance(m, FrozenLinear)}
+    frozen = {m.description for m in layer.modules() if isinstance(m, (FrozenLinear, PackedLinear))}
     return Explanation(
         backend=route.backend.name,
         packed=layout.packed,
@@ -127,15 +130,15 @@ def _attentions(
     The third item is the route of a block that an encoder calls, as it starts a call of its own.
     """
     if isinstance(module, MultiHeadSelfAttention):
-        kernel, refusals = call.route.kernel_for(module.describe(call))
+        kernel, refusals = call.route.kernel_for(module._describe(call))
         yield kernel.name, refusals, None
     elif isinstance(module, Encoder):
-        for block, its_call in module.calls(call):
-            if its_call.inlines_block(block):
+        for block, its_call in module._calls(call):
+            if its_call.can_inline_block(block):
                 yield from _attentions(block, its_call, x)
             else:
                 yield _called(block, its_call, x)
-    elif call.inlines(module.attn):
+    elif call.can_inline(module.attn):
         yield from _attentions(module.attn, call, x)
     else:
         yield *_called(module.attn, call, x)[:2], None
@@ -147,5 +150,5 @@ def _called(module: nn.Module, call: Call, x: Tensor) -> tuple[str, list[str], E
         return f"your {type(module).__name__}", [], None
     layout = call.layout
     x = layout.scatter(x.values()) if x.is_nested else x
-    own = _explain(_intercept(layer.start, x, layout.mask, layout.skip_padding, call.request))
+    own = _explain(_intercept(layer._start, x, layout.mask, layout.skip_padding, call.request))
     return own.attention, [], own

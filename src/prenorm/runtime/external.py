@@ -4,6 +4,7 @@ Each gets (B, T, D), and those keywords that it takes.
 """
 
 import inspect
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,7 +25,7 @@ def call_attention(
         return out, weights
     if _accepts(attn, "need_weights"):
         options["need_weights"] = bool(need_weights)
-    out, weights = attn(x, **options)
+    out, weights = _pair(attn, attn(x, **options))
     if weights is None or not need_weights:
         return out, None
     if weights.dim() == 3:  # averaged over the heads, as nn.MultiheadAttention returns them
@@ -48,11 +49,21 @@ def call_block(
                 f"the encoder has skip_padding=False, but {type(block).__name__} skips its padding "
                 "and its forward takes no skip_padding=; build the block with skip_padding=False"
             )
-    x, weights = block(x, layout.users_mask(), need_weights=need_weights, **options)
+    x, weights = _pair(block, block(x, layout.users_mask(), need_weights=need_weights, **options))
     if skips or weights is None:
         return x, weights
     rows = need_weights.rows if isinstance(need_weights, Select) else None
+    rows = None if rows is None else [row % layout.length for row in rows]
     return x, layout.zero_padded_queries(weights, rows)
+
+
+def _pair(module: nn.Module, result: Any) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(
+            f"{type(module).__name__} must return (output, weights or None); "
+            f"got {type(result).__name__}"
+        )
+    return result[0], result[1]
 
 
 def _options(module: nn.Module, request: Request) -> dict[str, object]:

@@ -16,6 +16,7 @@ from torch.nn.utils.prune import BasePruningMethod
 Function = TypeVar("Function", bound=Callable[..., object])
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
+SEALED = "_sealed"  # marks a part of a snapshot, whose own `forward` only guards its class's
 LACKING: list[str] = []
 
 
@@ -64,7 +65,7 @@ def is_untouched(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None
-        or ("forward" in module.__dict__ and "frozen" not in module.__dict__)
+        or ("forward" in module.__dict__ and SEALED not in module.__dict__)
     ):
         return False
     for parameter in module._parameters.values():
@@ -129,6 +130,19 @@ def backward_pass() -> int | None:
     return None if task < 0 else task
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return any(getattr(tensor, kind, None) for kind in kinds)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """One that `vmap` has batched has none of its own, nor has a sparse or a prepacked one."""
+    try:
+        return tensor.data_ptr() >= 0
+    except RuntimeError:
+        return False
+
+
 def version_of(tensor: Tensor) -> int:
     """A count that rises when the tensor is written in place."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
@@ -173,6 +187,13 @@ def register_constant(kind: type) -> None:
     """Let `torch.export` take instances of this class as arguments."""
     if register := _optional("utils._pytree.register_constant"):
         register(kind)
+
+
+def specialized(number: Any) -> Any:
+    """Its value, for which the graph that is being compiled then holds alone."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # it loads SymPy
+
+    return guard_scalar(number)
 
 
 def unknown_size() -> Any:

@@ -26,11 +26,11 @@ class Layout:
     padding: Tensor | None = None
     """(B, T), True at padding. None if every token is real, or if `offsets` says it all."""
     skip_padding: bool = False
-    """Whether outputs and map rows are zero at padding. This fixes values; `packed` never does."""
-    places: Tensor | None = None
+    """Whether outputs and map rows are 0 at padding. This affects results; `packed` only speed."""
+    indices: Tensor | None = None
     """(N,): `b * T + position` for each real token, in order. None if they were not looked for."""
     offsets: Tensor | None = None
-    """(B + 1,): where each sequence starts in `places`."""
+    """(B + 1,): where each sequence starts in `indices`."""
     packed: bool = False
     """Whether the stream is packed."""
     given_mask: Tensor | None = None
@@ -45,9 +45,9 @@ class Layout:
         length = _longest_length(offsets, count)
         tokens = torch.arange(count, device=x.device)
         sequences = torch.searchsorted(offsets, tokens, right=True) - 1
-        places = sequences * length + tokens - offsets[sequences]
+        indices = sequences * length + tokens - offsets[sequences]
         batch = offsets.shape[0] - 1
-        return cls(batch, length, skip_padding=True, places=places, offsets=offsets, jagged=x)
+        return cls(batch, length, skip_padding=True, indices=indices, offsets=offsets, jagged=x)
 
     @property
     def mask(self) -> Tensor | None:
@@ -62,11 +62,11 @@ class Layout:
         return self.mask if self.given_mask is None else self.given_mask
 
     def find_tokens(self) -> None:
-        """Fill in `places` and `offsets`. This is the one step that waits for the device."""
+        """Fill in `indices` and `offsets`. This is the one step that waits for the device."""
         assert self.mask is not None
-        self.places = (real_places if torch.compiler.is_compiling() else _real_places)(self.mask)
+        self.indices = (real_indices if torch.compiler.is_compiling() else _real_indices)(self.mask)
         starts = torch.arange(self.batch + 1, device=self.mask.device) * self.length
-        self.offsets = torch.searchsorted(self.places, starts)
+        self.offsets = torch.searchsorted(self.indices, starts)
 
     def is_empty(self) -> bool:
         return self.batch == 0 or self.length == 0
@@ -81,15 +81,15 @@ class Layout:
 
     def gather(self, x: Tensor) -> Tensor:
         """(B, T, ...) -> (N, ...)."""
-        assert self.places is not None
-        return x.flatten(0, 1).index_select(0, self.places)
+        assert self.indices is not None
+        return x.flatten(0, 1).index_select(0, self.indices)
 
     def scatter(self, x: Tensor) -> Tensor:
         """(N, ...) -> (B, T, ...), zero at padding."""
-        assert self.places is not None
+        assert self.indices is not None
         # Indexed in two dimensions, so that the result is no view: FSDP2 needs that.
         padded = x.new_zeros(self.batch, self.length, *x.shape[1:])
-        return padded.index_put_((self.places // self.length, self.places % self.length), x)
+        return padded.index_put_((self.indices // self.length, self.indices % self.length), x)
 
     def zero_padding(self, x: Tensor) -> Tensor:
         """(B, T, D) with zeros at padding, if padding is skipped."""
@@ -108,25 +108,25 @@ class Layout:
         """(T, ...) -> the entry for each token of the stream, ready to broadcast."""
         if not self.packed:
             return table
-        assert self.places is not None
-        return table.index_select(0, self.places % self.length)
+        assert self.indices is not None
+        return table.index_select(0, self.indices % self.length)
 
     def per_sequence(self, table: Tensor) -> Tensor:
         """(B, ...) -> the entry for each token of the stream, ready to broadcast."""
         if not self.packed:
             return table.unsqueeze(1)
-        assert self.places is not None
-        return table.index_select(0, self.places // self.length)
+        assert self.indices is not None
+        return table.index_select(0, self.indices // self.length)
 
 
-def _real_places(mask: Tensor) -> Tensor:
+def _real_indices(mask: Tensor) -> Tensor:
     return mask.logical_not().flatten().nonzero().flatten()
 
 
 @operator(lambda mask: mask.new_empty(internals.unknown_size(), dtype=torch.long))
-def real_places(mask: Tensor) -> Tensor:
+def real_indices(mask: Tensor) -> Tensor:
     """An operator, as `nonzero` would break a compiled graph."""
-    return _real_places(mask).clone()
+    return _real_indices(mask).clone()
 
 
 def _longest_length(offsets: Tensor, count: int) -> int:

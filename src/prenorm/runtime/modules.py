@@ -11,7 +11,7 @@ from prenorm.runtime import internals
 
 Class = TypeVar("Class", bound=type)
 
-_INLINED: set[type] = {
+_INLINABLE: set[type] = {
     *(nn.Sequential, nn.Identity, nn.Linear, nn.Dropout),
     *(nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.SiLU, nn.ReLU),
 }
@@ -22,15 +22,15 @@ _MIXERS = (
 )
 
 
-def inlined(cls: Class) -> Class:
+def inlinable(cls: Class) -> Class:
     """Declare that instances of this exact class may be inlined."""
-    _INLINED.add(cls)
+    _INLINABLE.add(cls)
     return cls
 
 
 def can_inline(module: nn.Module) -> bool:
     """Whether inlining it can change nothing but the speed."""
-    return type(module) in _INLINED and internals.is_untouched(module)
+    return type(module) in _INLINABLE and internals.is_untouched(module)
 
 
 def why_padded(root: nn.Module) -> str | None:
@@ -45,7 +45,7 @@ def why_padded(root: nn.Module) -> str | None:
                 continue
             if internals.is_watched(child):
                 return f"{_name_of(child, root)} has a hook"
-            known = type(child) in _INLINED
+            known = type(child) in _INLINABLE
             given_tokens = token_wise and (known or name != "attn")  # another attn gets (B, T, D)
             if given_tokens and not known and _mixes_tokens(child):
                 return f"{_name_of(child, root)} does not work token by token"

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from prenorm.kernels.attention import Attention, Kernel
+from prenorm.kernels.attention import AttentionSpec, Kernel
 from prenorm.kernels.backend import Backend, Reference
-from prenorm.kernels.cpu import Cpu, openmp
+from prenorm.kernels.cpu import library, openmp
+from prenorm.kernels.cpu.backend import Cpu
+from prenorm.kernels.cpu.recorder import FLOATS
 from prenorm.runtime import internals, modules
 from prenorm.runtime.context import inside_reference
 from prenorm.runtime.layout import Layout, compute_dtype
@@ -20,14 +22,14 @@ CUDA_KERNELS = os.environ.get("PRENORM_CUDA_KERNELS") == "1"  # opt-in: they hav
 class Route(NamedTuple):
     backend: Backend
     """Made for this call. It holds the layout."""
-    inlines: bool = True
+    may_inline: bool = True
     """Whether any child may be inlined."""
     why_padded: str | None = None
     """Why the stream must stay (B, T, D), if it must."""
     why_stock: str | None = None
     """Why the device's own back end cannot run, if it cannot."""
 
-    def kernel_for(self, attention: Attention) -> tuple[Kernel, list[str]]:
+    def kernel_for(self, attention: AttentionSpec) -> tuple[Kernel, list[str]]:
         """The back end's first kernel that accepts, and why those before it did not."""
         refusals: list[str] = []
         for kernel in self.backend.kernels:
@@ -37,7 +39,10 @@ class Route(NamedTuple):
         raise AssertionError("every back end ends with the reference, which accepts all")
 
 
-def choose(module: nn.Module, x: Tensor, mask: Tensor | None, skip_padding: bool) -> Route:
+def choose(
+    module: nn.Module, x: Tensor, mask: Tensor | None, skip_padding: bool, surveyed: bool = False
+) -> Route:
+    """`surveyed` says that nothing inside the module needs a padded stream."""
     if mask is not None and torch.is_grad_enabled():
         mask = mask.clone()  # the backward pass reads it, when the caller may have refilled it
     if x.is_nested:
@@ -47,18 +52,18 @@ def choose(module: nn.Module, x: Tensor, mask: Tensor | None, skip_padding: bool
     if x.is_cpu:
         openmp.ask_only_for_what_is_granted()
     if reason := _why_reference(module, x):
-        return Route(Reference(layout, x.device), inlines=False, why_padded=reason)
+        return Route(Reference(layout, x.device), may_inline=False, why_padded=reason)
     backend, why_stock = _backend_for(x)
     global_hooks = internals.has_global_hooks()
-    why_padded = (
-        "a global module hook is registered" if global_hooks else modules.why_padded(module)
-    )
+    why_padded = "a global module hook is registered" if global_hooks else None
+    if not (why_padded or surveyed):
+        why_padded = modules.why_padded(module)
     if mask is not None and backend.worth_finding_tokens(x, may_pack=not why_padded):
         layout.find_tokens()
-        assert layout.places is not None
-        if not torch.compiler.is_compiling() and len(layout.places) == mask.numel():
-            layout.padding = layout.places = layout.offsets = None
-    layout.packed = layout.places is not None and layout.skip_padding and not why_padded
+        assert layout.indices is not None
+        if not torch.compiler.is_compiling() and len(layout.indices) == mask.numel():
+            layout.padding = layout.indices = layout.offsets = None  # all are real
+    layout.packed = layout.indices is not None and layout.skip_padding and not why_padded
     return Route(backend(layout, x.device), not global_hooks, why_padded, why_stock)
 
 
@@ -79,7 +84,9 @@ def _why_reference(module: nn.Module, x: Tensor) -> str | None:
 def _backend_for(x: Tensor) -> tuple[type[Backend], str | None]:
     """The back end, and why it is the stock one where the device has its own."""
     if x.is_cpu:
-        return Cpu, None
+        dtype = x.dtype if x.dtype not in FLOATS else compute_dtype(x)
+        reason = library.why_unavailable() if dtype in FLOATS else f"no CPU kernel takes {dtype}"
+        return Backend if reason else Cpu, reason
     if not (x.is_cuda and CUDA_KERNELS):
         return Backend, None
     if reason := _why_no_cuda_kernels(x.device, compute_dtype(x)):

@@ -13,9 +13,11 @@ from prenorm.layer import Layer
 from prenorm.runtime import internals, route
 from prenorm.serving.graphs import GraphedEncoder, Recorder
 from prenorm.serving.guards import refuse, seal
-from prenorm.serving.linear import FrozenLinear, Int8Linear, PrepackedLinear
+from prenorm.serving.linear import frozen_linear
 
 Precision = Literal["bf16", "int8"] | None
+
+_DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "int8": torch.int8}
 
 
 def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
@@ -54,7 +56,7 @@ class Frozen(nn.Module):
         self.snapshot, self.device_type = snapshot, like.device.type
         for part in self.eval().modules():
             seal(part, torch.empty(0, dtype=like.dtype, device=like.device))
-        self.frozen = True
+        self._sealed = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_autocast_enabled(self.device_type):
@@ -72,16 +74,12 @@ class Frozen(nn.Module):
             return getattr(super().__getattr__("snapshot"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if vars(self).get("frozen") and not name.startswith("_"):
+        if vars(self).get("_sealed") and not name.startswith("_"):
             refuse(f"set {name} on")
         super().__setattr__(name, value)
 
 
 def _check_hardware(precision: Precision, device: torch.device) -> None:
-    if precision == "int8" and (device.type != "cpu" or not Int8Linear.supported()):
-        raise ValueError(
-            f'precision="int8" needs a CPU and a torch with oneDNN; this is on {device}'
-        )
     if device.type == "cuda":
         slow = precision == "bf16" and torch.cuda.get_device_capability(device) < (8, 0)
     elif precision == "int8":
@@ -102,7 +100,7 @@ def _freeze_linears(
             _freeze_linears(child, precision, done)
         elif isinstance(child, nn.Linear) and _is_plain(child):
             if child not in done:
-                done[child] = _frozen(child, precision)
+                done[child] = frozen_linear(child, _DTYPES.get(precision, child.weight.dtype))
             setattr(parent, name, done[child])
 
 
@@ -110,11 +108,3 @@ def _is_plain(linear: nn.Linear) -> bool:
     """Whether its weight and bias, read now, say all that it does. They may be parametrized."""
     own_forward = type(linear).forward is nn.Linear.forward
     return own_forward and not internals.LACKING and internals.is_untouched(linear)
-
-
-def _frozen(linear: nn.Linear, precision: Precision) -> FrozenLinear:
-    if precision == "int8":
-        return Int8Linear(linear)
-    dtype = torch.bfloat16 if precision == "bf16" else linear.weight.dtype
-    prepack = linear.weight.is_cpu and PrepackedLinear.supports(dtype)
-    return (PrepackedLinear if prepack else FrozenLinear)(linear, dtype)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from prenorm.encoder import Encoder
 from prenorm.kernels.backend import Backend
-from prenorm.layer import interception
 from prenorm.runtime import internals, route
 from prenorm.runtime.call import Call
 from prenorm.runtime.checks import check_input
+from prenorm.runtime.context import interception
 from prenorm.runtime.layout import Layout
 from prenorm.runtime.request import Request
 
@@ -125,7 +125,9 @@ class GraphedEncoder(Encoder):
     def _fixed_size(self, x: Tensor, mask: Tensor, tokens: int) -> Tensor:
         """The forward pass on the real tokens and enough padded ones to make `tokens`: no sync."""
         places = mask.flatten().to(torch.uint8).argsort(stable=True)[:tokens]
-        layout = Layout(x.shape[0], x.shape[1], mask, skip_padding=True, places=places, packed=True)
+        layout = Layout(
+            x.shape[0], x.shape[1], mask, skip_padding=True, indices=places, packed=True
+        )
         call = Call(route.Route(Backend(layout, x.device)), Request(), x.dtype)
         out, _ = self.compute(layout.pack(layout.zero_padding(x)), call)
         return layout.zero_padding(call.leave(out))

@@ -7,16 +7,35 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from prenorm.kernels.cpu.packed import PackedLinear
 from prenorm.kernels.operator import needs_grad
 from prenorm.layer import Layer
 from prenorm.runtime import internals
+from prenorm.serving.linear import FrozenLinear
+
+_SETTINGS = (
+    *("training", "skip_padding", "checkpoint", "d_model", "norm", "dropout", "window", "scale"),
+    *(
+        "num_heads",
+        "num_kv_heads",
+        "head_size",
+        "q_norm",
+        "k_norm",
+        "rotary",
+        "position_bias",
+        "post",
+    ),
+)
 
 
 def seal(part: nn.Module, like: Tensor) -> None:
     """Guard one module of a snapshot, whose weights have the dtype and the device of `like`."""
 
-    def train(mode: bool = True, requires_grad: bool = True) -> nn.Module:
-        return refuse("train") if mode and requires_grad else part
+    def train(mode: bool = True) -> nn.Module:
+        return refuse("train") if mode else part
+
+    def requires_grad_(requires_grad: bool = True) -> nn.Module:
+        return train(requires_grad)
 
     def check_conversion(convert: Callable[[Tensor], Tensor]) -> None:
         probe = convert(like)
@@ -27,10 +46,16 @@ def seal(part: nn.Module, like: Tensor) -> None:
     part.register_state_dict_pre_hook(functools.partial(refuse, "save"))
     internals.replace_conversion(part, check_conversion)
     own = vars(part)
-    own.update(train=train, requires_grad_=train, __reduce_ex__=functools.partial(refuse, "pickle"))
-    if isinstance(part, Layer):
+    own.update(
+        train=train,
+        requires_grad_=requires_grad_,
+        __reduce_ex__=functools.partial(refuse, "pickle"),
+    )
+    if hasattr(part, "reset_parameters"):
+        own["reset_parameters"] = functools.partial(refuse, "reset")
+    if isinstance(part, (Layer, FrozenLinear, PackedLinear)):
         if "forward" not in own:  # else it is the user's, and calls the class's
-            own["frozen"] = True
+            own[internals.SEALED] = {*_SETTINGS, *dict(part.named_children())}
         for name in ("forward", "hidden_states"):
             if hasattr(part, name):
                 own[name] = _for_inference(getattr(part, name), like.device.type)

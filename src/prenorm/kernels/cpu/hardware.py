@@ -1,32 +1,12 @@
-"""What this CPU is good at. Read from its capabilities, never timed, so that results repeat."""
+"""What this CPU can do. Read from its capabilities, never timed, so that results repeat."""
 
-import math
+import platform
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from prenorm.runtime import internals
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """From what size oneDNN's float32 matmul beats the stock one."""
-
-    products: float = math.inf
-    """The least number of multiply-adds, counting at least 32 rows: MKL runs few on one thread."""
-    weights: float = math.inf
-    """The least number of elements in the weight."""
-    gradient_width: float = math.inf
-    """For the weight's gradient, which pays for a transposition: the least width of the layer."""
-
-
-STOCK = Tuning()
-# On AMD, MKL keeps to AVX2. Zen 4 runs AVX-512 at half width, so oneDNN wins by its packing of
-# large weights alone. Zen 5 runs it at full width, and oneDNN is twice as fast.
-ZEN4 = Tuning(products=1 << 22, weights=1 << 16)
-ZEN5 = Tuning(products=1 << 20, weights=1 << 13, gradient_width=768)
+from prenorm.kernels.cpu.native.target import Target
 
 CAPABILITIES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 
@@ -35,14 +15,37 @@ def has_any(*capabilities: str) -> bool:
     return any(CAPABILITIES.get(name) for name in capabilities)
 
 
-def choose(capabilities: Mapping[str, Any]) -> Tuning:
-    amd = capabilities.get("sse4a")  # an extension that Intel never took up
-    if not (amd and capabilities.get("avx512_f") and internals.onednn_linear):
-        return STOCK
-    return ZEN5 if capabilities.get("avx512_vp2intersect") else ZEN4
+def _target() -> Target | None:
+    """As wide as torch's own kernels, so `ATEN_CPU_CAPABILITY` narrows both."""
+    machine, level = platform.machine().lower(), torch.backends.cpu.get_cpu_capability()
+    if machine in ("aarch64", "arm64"):
+        return Target(("neon",))
+    if machine not in ("x86_64", "amd64"):
+        return None
+    if level not in ("AVX2", "AVX512"):
+        return Target(("sse2",))
+    features, optional = ["avx2", "fma", "f16c"], {"avx_vnni": "avxvnni"}
+    if level == "AVX512":
+        features += ["avx512f", "avx512bw", "avx512dq", "avx512vl"]
+        optional = {"avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16"}
+    return Target((*features, *(name for key, name in optional.items() if has_any(key))))
 
 
-tuning = choose(CAPABILITIES)
+TARGET = _target()
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Whether torch's libraries multiply this dtype on instructions that our kernels lack."""
+    if TARGET is None or "neon" in TARGET.features:
+        return True
+    return has_any(*_MATRIX_UNITS.get(dtype, ()))
+
+
+_MATRIX_UNITS = {
+    torch.bfloat16: ("amx_bf16",),
+    torch.float16: ("amx_fp16",),
+    torch.int8: ("amx_int8",),
+}
 
 
 def has_fast_bf16() -> bool:

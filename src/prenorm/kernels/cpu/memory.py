@@ -22,15 +22,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return empty(shape, dtype).zero_()
-
-
-def sparse_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros of which most stay unwritten. On small pages, those are never given any memory."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+def zeros(shape: Sequence[int], dtype: torch.dtype, sparse: bool) -> Tensor:
+    """If `sparse`, most stay unwritten: on small pages, those are never given any memory."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu") if sparse else empty(shape, dtype)
     # The allocator reuses smaller blocks, with no page faults at all.
-    large = sys.platform == "linux" and tensor.nbytes >= max(8 * HUGE, mmap.PAGESIZE)
+    large = sys.platform == "linux" and tensor.nbytes >= 8 * HUGE
     if not (large and _advise(tensor, mmap.MADV_DONTNEED)):  # a page that is dropped reads as zeros
         return tensor.zero_()
     flat, edge = tensor.view(-1), mmap.PAGESIZE // dtype.itemsize

@@ -34,3 +34,29 @@ def ask_only_for_what_is_granted() -> None:
         RUNTIME.omp_set_num_threads(granted)
     if RUNTIME.omp_get_dynamic():
         RUNTIME.omp_set_dynamic(0)
+
+
+def can_join() -> bool:
+    return hasattr(RUNTIME, "GOMP_parallel")
+
+
+def address_of(name: str) -> int | None:
+    return ctypes.cast(getattr(RUNTIME, name), ctypes.c_void_p).value
+
+
+def team_size() -> int:
+    """A forked child keeps to one thread: it has inherited a team whose threads do not exist."""
+    return torch.get_num_threads() if os.getpid() == _PROCESS else 1
+
+
+def run_on_team(function: int, argument: int, threads: int) -> None:
+    """Call the native `function(argument)` on at most `threads` threads, without the GIL."""
+    if threads == 1:
+        _Work(function)(argument)
+    else:
+        assert RUNTIME is not None
+        RUNTIME.GOMP_parallel(ctypes.c_void_p(function), ctypes.c_void_p(argument), threads, 0)
+
+
+_PROCESS = os.getpid()
+_Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

@@ -24,11 +24,11 @@ class Cuda(Backend):
     def stream(self, x: Tensor) -> Epilogue:
         return Epilogue(x)
 
-    def tensor(self, x: Stream) -> Tensor:
-        return x.compute() if isinstance(x, Epilogue) else super().tensor(x)
+    def materialize(self, x: Stream) -> Tensor:
+        return x.compute() if isinstance(x, Epilogue) else super().materialize(x)
 
     def run(self, module: nn.Module, x: Stream) -> Stream:
-        promise = x if isinstance(x, Epilogue) else Epilogue(super().tensor(x))
+        promise = x if isinstance(x, Epilogue) else Epilogue(super().materialize(x))
         large, width = not is_small(promise.x), promise.x.shape[-1]
         if large and isinstance(module, nn.GELU) and module.approximate == "none":
             return Epilogue(promise.compute(), gelu=True)
@@ -37,7 +37,7 @@ class Cuda(Backend):
         fits = large and width <= launch.WIDEST
         if fits and isinstance(module, nn.LayerNorm) and module.normalized_shape == (width,):
             return Epilogue(self._norm(module, promise))
-        return Epilogue(self.tensor(super().run(module, x)))
+        return Epilogue(self.materialize(super().run(module, x)))
 
     def _norm(self, norm: nn.LayerNorm, promise: Epilogue) -> Tensor:
         """With the addition before it, where that is all that is still to be done."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from prenorm.kernels import reference
-from prenorm.kernels.attention import Attention, Kernel
+from prenorm.kernels.attention import AttentionSpec, Kernel
 from prenorm.kernels.cuda import dropout, flash, tiles
 from prenorm.kernels.cuda.attention import cuda_attention
 from prenorm.kernels.cuda.layout import CudaLayout
@@ -17,7 +17,7 @@ class Triton(Kernel):
     name = "Triton attention"
     options = ("window", "dropout_p", "maps")
 
-    def refuses(self, attention: Attention, layout: Layout) -> str | None:
+    def refuses(self, attention: AttentionSpec, layout: Layout) -> str | None:
         if layout.is_empty():
             return "takes no empty batch"
         if attention.head_size > tiles.LARGEST_HEAD:
@@ -25,7 +25,7 @@ class Triton(Kernel):
         return super().refuses(attention, layout)
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: Layout
+        self, q: Tensor, k: Tensor, v: Tensor, attention: AttentionSpec, layout: Layout
     ) -> tuple[Tensor, Tensor | None]:
         assert isinstance(layout, CudaLayout)
         queries, keys, values = q.flatten(0, -3), layout.key_rows(k), layout.key_rows(v)
@@ -36,7 +36,7 @@ class Triton(Kernel):
         return out.view(q.shape), reference.chosen_maps(q, k, attention, layout)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: CudaLayout
+        self, q: Tensor, k: Tensor, v: Tensor, attention: AttentionSpec, layout: CudaLayout
     ) -> tuple[Tensor, Tensor]:
         """(rows, H, d) thrice -> the output, and the log-sum-exp of each query's scores."""
         p = attention.dropout_p or 0.0
@@ -50,7 +50,7 @@ class Flash(Triton):
 
     name = "flash attention"
 
-    def refuses(self, attention: Attention, layout: Layout) -> str | None:
+    def refuses(self, attention: AttentionSpec, layout: Layout) -> str | None:
         assert isinstance(layout, CudaLayout)
         window, p, size = attention.window, attention.dropout_p, attention.head_size
         if not (flash.AVAILABLE and flash.enabled()):
@@ -73,7 +73,7 @@ class Flash(Triton):
         return super().refuses(attention, layout)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, layout: CudaLayout
+        self, q: Tensor, k: Tensor, v: Tensor, attention: AttentionSpec, layout: CudaLayout
     ) -> tuple[Tensor, Tensor]:
         queries, keys = layout.queries.starts, layout.keys.starts
         assert queries is not None and keys is not None

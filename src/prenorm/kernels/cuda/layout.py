@@ -32,7 +32,7 @@ class CudaLayout(Layout):
 
     @classmethod
     def of(cls, layout: Layout, device: torch.device) -> "CudaLayout":
-        places, offsets = layout.places, layout.offsets
+        places, offsets = layout.indices, layout.offsets
         ranks = torch.arange(layout.batch * layout.length + 1, device=device)
         starts = torch.arange(layout.batch + 1, device=device, dtype=torch.int32) * layout.length
         padded = every_place = Rows(ranks, ranks[:-1], starts)
@@ -55,7 +55,7 @@ class CudaLayout(Layout):
         """Keys or values in the stream's layout -> the rows that `keys` describes."""
         if self.packed:
             return x
-        return x.flatten(0, 1) if self.places is None else self.gather(x)
+        return x.flatten(0, 1) if self.indices is None else self.gather(x)
 
     def geometry(self, window: Window | None) -> Geometry:
         before, after = (window.before, window.after) if window else (None, None)

@@ -1,0 +1,130 @@
+"""Collects the steps of a call as a graph, and runs it when a result is needed as a tensor."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from prenorm.kernels.cpu import hardware
+from prenorm.kernels.cpu.graph import DTYPES, Columns, Graph, Input, Node, Shape
+from prenorm.kernels.cpu.operators import run_graph
+from prenorm.kernels.cpu.program import Sizes
+
+FLOATS = DTYPES[: 3 if hardware.TARGET and hardware.TARGET.has_float16 else 2]
+"""The dtypes that the kernels read and write."""
+CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+
+class Promise:
+    """A matrix with a row for each token, which may not have been computed yet."""
+
+    def __init__(self, backend: Any, lead: Shape, width: int, dtype: torch.dtype) -> None:
+        self.backend, self.lead, self.width, self.dtype = backend, lead, width, dtype
+        self.heads: int | None = None
+        """If it stands for (..., heads, d)."""
+        self.tensor: Tensor | None = None
+        self.node: int | None = None
+        """Its place in the graph that is being recorded."""
+        self.view_of: tuple[Promise, int] | None = None
+        """If it is some columns of another: that one, and the first of them."""
+
+    def __add__(self, branch: Any) -> Any:
+        return self.backend.add(self, branch)
+
+
+class Run(NamedTuple):
+    graph: Graph
+    inputs: list[Tensor]
+    remade: dict[int, Callable[[int], Tensor]]
+    outputs: list[Tensor]
+
+
+class Recorder:
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.nodes: list[Node] = []
+        self.inputs: list[Tensor] = []
+        self.promises: list[Promise] = []
+        """All that have a node."""
+        self.live: list[Promise] = []
+        """Those of them that may still be read."""
+        self.maps: list[Promise] = []
+        self.remade: dict[int, Callable[[int], Tensor]] = {}
+        self.history: list[Run] | None = None
+        """If it is a list, what has run is kept in it, for `replay`."""
+
+    def input(self, tensor: Tensor | None, shape: Shape | None = None) -> int | None:
+        if tensor is None:
+            return None
+        options = Input(tensor.requires_grad and torch.is_grad_enabled())
+        shape = tuple(tensor.shape) if shape is None else shape
+        self.inputs.append(tensor)
+        self.nodes.append(Node("Input", options, (), shape, CODES[tensor.dtype]))
+        return len(self.nodes) - 1
+
+    def input_for_length(
+        self, make: Callable[[int], Tensor], shape: Shape | None = None
+    ) -> int | None:
+        """An input that depends on nothing but the module and the call's length."""
+        self.remade[len(self.inputs)] = make
+        return self.input(make(self.sizes.length), shape)
+
+    def use(self, x: Promise) -> int | None:
+        """The node that stands for x."""
+        if x.node is None:
+            if x.view_of is not None:
+                whole, start = x.view_of
+                self._append(x, Columns(start), (self.use(whole),), (*x.lead, x.width))
+            else:
+                assert x.tensor is not None, "this value was read after its block had added it"
+                x.node = self.input(x.tensor, (*x.lead, x.width))
+                self.promises.append(x)
+        return x.node
+
+    def record(self, result: Promise, options: Any, *inputs: int | None) -> Promise:
+        self._append(result, options, inputs, (*result.lead, result.width))
+        self.live.append(result)
+        return result
+
+    def record_maps(self, maps: Promise, options: Any, *inputs: int | None) -> Promise:
+        self._append(maps, options, inputs, (*maps.lead, "length", "length"))
+        self.maps.append(maps)
+        return maps
+
+    def _append(
+        self, x: Promise, options: Any, inputs: tuple[int | None, ...], shape: Shape
+    ) -> None:
+        x.node = len(self.nodes)
+        self.nodes.append(Node(type(options).__name__, options, inputs, shape, CODES[x.dtype]))
+        self.promises.append(x)
+
+    def last_step(self, x: Promise) -> Node | None:
+        """The node of x, if it is the latest step, so that another may still be fused into it."""
+        if x.node is None or not self.live or self.live[-1] is not x:
+            return None
+        return self.nodes[x.node]
+
+    def rewrite(self, x: Promise, options: Any, inputs: tuple[int | None, ...]) -> Promise:
+        """Change the last step. Its promise then stands for the new result."""
+        assert x.node is not None
+        node = self.nodes[x.node]
+        self.nodes[x.node] = Node(node.kind, options, inputs, node.shape, CODES[x.dtype])
+        return x
+
+    def keep_only(self, x: Promise) -> None:
+        """Declare that nothing else that has been recorded is read again, but for maps."""
+        self.live = [x] if x.tensor is None else []
+
+    def run(self) -> None:
+        if outputs := self.live + self.maps:
+            graph = Graph(tuple(self.nodes), tuple([x.node for x in outputs]))  # type: ignore[misc]
+            results = list(run_graph(graph, self.inputs, self.sizes)[: len(outputs)])
+            for promise, tensor in zip(outputs, results, strict=True):
+                promise.tensor = tensor
+            if self.history is not None:
+                self.history.append(Run(graph, self.inputs, self.remade, results))
+        for promise in self.promises:
+            promise.node = None
+        self.nodes, self.inputs, self.promises, self.live, self.maps = [], [], [], [], []
+        self.remade = {}

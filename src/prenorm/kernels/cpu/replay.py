@@ -1,0 +1,121 @@
+"""Repeats a recorded inference call without running its Python again.
+
+A call that came out as one program, on the module's own weights, is remembered. The next call with
+the same options first checks that nothing in the module has changed, and then only runs that.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from prenorm.kernels.cpu.operators import plan_for
+from prenorm.kernels.cpu.program import Program
+from prenorm.kernels.cpu.recorder import Recorder
+from prenorm.runtime import internals
+
+MOST_RECORDINGS = 32  # for one module
+
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
+
+
+class Recording(NamedTuple):
+    program: Program
+    addresses: list[int]
+    """Of its inputs. The first is x."""
+    remade: list[tuple[int, Callable[[int], Tensor]]]
+    """The inputs that are made for each call, from its length."""
+    results: list[int | None]
+    """Which of the program's results is the output, and which are each layer's maps."""
+
+    def run(self, x: Tensor, recorder: Recorder) -> list[Tensor | None]:
+        addresses, held = self.addresses.copy(), [x.contiguous()]
+        addresses[0] = held[0].data_ptr()
+        for index, remake in self.remade:
+            held.append(remake(recorder.sizes.length))
+            addresses[index] = held[-1].data_ptr()
+        results = self.program.run(addresses, recorder.sizes)
+        return [None if index is None else results[index] for index in self.results]
+
+
+class Memory:
+    """A module's recordings, and the state of the module that they hold for."""
+
+    def __init__(self, module: nn.Module) -> None:
+        vars(module)["_memory"] = self
+        self.recordings: dict[Hashable, Recording | None] = {}
+        self._modules = list(module.modules())
+        self._types = list(map(type, self._modules))
+        tables = [table for each in self._modules for table in internals.tables_of(each)]
+        self._empty = [table for table in tables if not table]
+        self._tables = [table for table in tables if table]
+        self._copies = [table.copy() for table in self._tables]
+        values = itertools.chain.from_iterable(map(dict.values, self._tables))
+        self._weights = [
+            x for x in values if type(x) in internals.PLAIN_TENSORS and internals.has_memory(x)
+        ]
+        self._where = self._locate()
+        # `==` would take two tensors of one equal element for the same.
+        self._scalars = [(t, key, x) for t in self._tables for key, x in t.items() if _is_scalar(x)]
+
+    def _locate(self) -> list[list[Any]]:
+        """`.data =` and `.to()` move a weight without replacing it."""
+        views = Tensor.data_ptr, Tensor.is_contiguous, _shape_and_dtype
+        return [list(map(view, self._weights)) for view in views]
+
+    def holds_for(self, module: nn.Module) -> bool:
+        """This runs at every call, so each loop is inside the interpreter's own functions."""
+        try:
+            return (
+                self._modules[0] is module
+                and self._tables == self._copies
+                and not any(self._empty)
+                and list(map(type, self._modules)) == self._types
+                and all(table[key] is x for table, key, x in self._scalars)
+                and self._locate() == self._where
+            )
+        except (RuntimeError, ValueError):  # `==` has met a tensor or an array that was replaced
+            return False
+
+    def remember(
+        self, key: Hashable, x: Tensor, results: list[Tensor | None], recorder: Recorder
+    ) -> None:
+        if len(self.recordings) >= MOST_RECORDINGS:
+            self.recordings.clear()
+        self.recordings[key] = self._recording(x, results, recorder)
+
+    def _recording(
+        self, x: Tensor, results: list[Tensor | None], recorder: Recorder
+    ) -> Recording | None:
+        if recorder.history is None or len(recorder.history) != 1:
+            return None
+        (graph, inputs, remade, outputs), own = recorder.history[0], set(map(id, self._weights))
+        numbers = {id(output): index for index, output in enumerate(outputs)}
+        known = all(
+            index in remade or (id(tensor) in own and tensor.is_contiguous())
+            for index, tensor in enumerate(inputs)
+            if index
+        )
+        if not (known and inputs[0] is x and all(y is None or id(y) in numbers for y in results)):
+            return None
+        return Recording(
+            plan_for(graph).forward,
+            [tensor.data_ptr() for tensor in inputs],
+            list(remade.items()),
+            [None if y is None else numbers[id(y)] for y in results],
+        )
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # a copy or a pickle of the module starts without one
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+def memory_of(module: nn.Module) -> Memory | None:
+    """The module's, unless it has changed since."""
+    memory: Memory | None = vars(module).get("_memory")
+    return memory if memory is not None and memory.holds_for(module) else None

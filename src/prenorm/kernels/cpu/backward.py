@@ -141,9 +141,10 @@ class Backward:
         if self._wants(bias):
             self._emit(lambda out: records.ColumnSums(grad_y, out), bias)
         if self._wants(weight):
+            source = self._recomputed(x, step.a)
             self._emit(
                 lambda out: records.Product(
-                    grad_y, step.a, Epilogue(out), step.operands, a_transposed=True
+                    grad_y, source, Epilogue(out), step.operands, a_transposed=True
                 ),
                 weight,
             )
@@ -161,6 +162,23 @@ class Backward:
                 )
 
             self._emit(grad_x, x)
+
+    def _recomputed(self, index: int, saved: Matrix) -> Matrix:
+        """A norm's or an activation's result again, which is cheaper than memory to keep it in."""
+        node, step = self.nodes[index], self.forward.records.get(index)
+        out = Buffer(node.shape, saved.dtype).matrix()
+        if isinstance(step, records.Norm):
+            self.steps.append(step._replace(out=out))
+        elif node.kind == "Dense" and node.options.activation and node.inputs[4] is None:
+            assert step is not None
+            source = step.x if isinstance(step, Pointwise) else step.epilogue.preactivation
+            if source == Matrix():  # it has no gradient itself, so nothing was kept
+                return saved
+            again = step.epilogue._replace(out=out, bias=Matrix(), preactivation=Matrix())
+            self.steps.append(Pointwise(source, again))
+        else:
+            return saved
+        return out
 
     def _narrowest(self, node: Node) -> int:
         """The dtype for a gradient that only a product will read."""

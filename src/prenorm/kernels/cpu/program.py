@@ -249,11 +249,16 @@ def _bytes_a_token(buffer: Buffer) -> int:
 _kept = threading.local()
 
 
+def release_workspace() -> None:
+    _kept.workspace = None
+
+
 def _workspace(size: int, scratch: int) -> Tensor:
     """Scratch memory and the arena. Fresh memory costs page faults, so a small one is kept."""
     workspace: Tensor | None = getattr(_kept, "workspace", None)
     if workspace is None or workspace.numel() < size:
-        workspace = _kept.workspace = None  # free it first
+        del workspace
+        release_workspace()
         if size > scratch + KEPT_BYTES:
             return memory.empty((size,), torch.uint8)
         workspace = _kept.workspace = memory.empty(

@@ -231,7 +231,9 @@ def transpose(source: Matrix, target: Matrix) -> None:
 @inline
 def tile_height(rows_left: int, tiles_left: int) -> int:
     """The last few tiles share their rows evenly, as a tile of one or two is slow."""
-    return ceil_div(rows_left, tiles_left) if tiles_left < 4 else ROWS
+    if tiles_left >= 4 or rows_left == ROWS * tiles_left:
+        return ROWS
+    return ceil_div(rows_left, tiles_left)
 
 
 @separate

@@ -171,27 +171,31 @@ def _pack_b(p: Product, block: Block, panels: Panel, spare: int) -> None:
             _copy_rows(source, p.operands, target, block.lanes, width)
 
 
+class Ahead(NamedTuple):
+    """What is fetched into the L2 cache during a strip, a few rows with each tile."""
+
+    next_a: Matrix
+    next_b: Matrix
+    out: Matrix
+    operand: Matrix
+    """Of the epilogue."""
+
+
 @separate
 def _multiply_strip(
-    p: Product, block: Block, a: Matrix, packed: Panel, sums: Panel, next_a: Matrix, next_b: Matrix
+    p: Product, block: Block, a: Matrix, packed: Panel, sums: Panel, fetch: Ahead
 ) -> None:
-    """Some rows of A by the block's panels. A piece of a panel stays in L1 while all rows pass it.
-
-    Meanwhile `next_a` and `next_b` are fetched, a few of their rows with each tile.
-    """
-    lanes, rows = block.lanes, a.columns if p.a_transposed else a.rows
+    """Some rows of A by the block's panels. A run of a panel stays in L1 while all rows pass it."""
+    lanes, rows, next_b = block.lanes, a.columns if p.a_transposed else a.rows, fetch.next_b
     row_stride, depth_stride = (4, a.stride) if p.a_transposed else (a.stride, 4)
     panels, runs = ceil_div(block.columns, COLUMNS), max(1, ceil_div(lanes, RUN))
     tiles, done = ceil_div(rows, ROWS), 0
     calls = panels * runs * tiles
-    share_a, share_b = ceil_div(next_a.rows, calls), ceil_div(next_b.rows, calls)
-    # One run of memory is fetched by the tile itself, which spreads it over its loop.
-    unbroken = next_b.stride == next_b.columns * itemsize(next_b.dtype)
-    ahead, ahead_stride = next_b.address, 0
-    if unbroken:
-        ahead_stride = min(
-            128, ceil_div(next_b.rows * next_b.stride, max(1, panels * tiles * lanes))
-        )
+    share_a, share_b = ceil_div(fetch.next_a.rows, calls), ceil_div(next_b.rows, calls)
+    share_out, ahead, ahead_stride = ceil_div(fetch.out.rows, calls), next_b.address, 0
+    if next_b.stride == next_b.columns * itemsize(next_b.dtype):  # the tile's own loop fetches it
+        steps, share_b = max(1, panels * tiles * lanes), 0
+        ahead_stride = min(128, ceil_div(next_b.rows * next_b.stride, steps))
     for panel in range(panels):
         b = below(packed, panel * lanes)
         if p.b_packed:
@@ -200,8 +204,10 @@ def _multiply_strip(
         for piece in range(runs):
             k, row = piece * RUN, 0
             for tiles_left in range(tiles, 0, -1):
-                prefetch_rows(next_a, done * share_a, share_a)
-                prefetch_rows(next_b, done * share_b, 0 if unbroken else share_b)
+                prefetch_rows(fetch.next_a, done * share_a, share_a)
+                prefetch_rows(next_b, done * share_b, share_b)
+                prefetch_rows(fetch.out, done * share_out, share_out)
+                prefetch_rows(fetch.operand, done * share_out, share_out)
                 tile = Tile(
                     rows=tile_height(rows - row, tiles_left),
                     vectors=vectors,
@@ -237,7 +243,11 @@ def _multiply_block(p: Product, block: Block, after: Block, last: bool, scratch:
     next_a = _part_of_a(p, after, after.top, after.rows if p.a_transposed else 0)
 
     strips = ceil_div(block.rows, STRIP)
-    fetching = min(strips, FETCHING)
+    fetching = strips if p.a_transposed else min(strips, FETCHING)
+    e = p.epilogue
+    operand = (
+        e.residual if e.residual.address else e.slope_at if e.slope_at.address else e.preactivation
+    )
     for strip in range(strips):
         row, turn = strip * STRIP, strip - (strips - fetching)
         top, rows = block.top + row, min(STRIP, block.rows - row)
@@ -246,8 +256,13 @@ def _multiply_block(p: Product, block: Block, after: Block, last: bool, scratch:
             a = Matrix(staged.address + 4 * row, block.lanes, rows, staged.stride, FLOAT32)
         else:
             a = _as_lanes(_part_of_a(p, block, top, rows), p.operands, block.lanes, spare)
-        some_a, some_b = _share(next_a, turn, fetching), _share(next_b, turn, fetching)
-        _multiply_strip(p, block, a, packed, sums, some_a, some_b)
+        fetch = Ahead(
+            _share(next_a, turn, fetching),
+            _share(next_b, turn, fetching),
+            part(e.out, top, rows if last else 0, block.left, block.columns),
+            part(operand, top, rows, block.left, block.columns),
+        )
+        _multiply_strip(p, block, a, packed, sums, fetch)
         if last and p.operands == BYTE:
             _dequantize(p, sums, top, block.left, rows, block.columns)
         if last:

@@ -14,7 +14,7 @@ from benchmarks.workloads import ON_GPU, WORKLOADS, Workload
 
 def line(what: str, value: float, limit: float, unit: str = "") -> list[str]:
     verdict = "" if value <= limit else ", missed"
-    return [what, f"{value:,.2f}{unit}", f"at most {limit:g}{unit}{verdict}"]
+    return [what, f"{value:,.2f}{unit} [target at most {limit:g}{verdict}]"]
 
 
 def training_memory() -> list[list[str]]:
@@ -76,7 +76,7 @@ def growth() -> list[list[str]]:
 
 @torch.no_grad()
 def drift(name: str, model: nn.Module) -> list[str]:
-    """What calls 5,001 to 10,000 add. The first 5,000 fill oneDNN's bounded cache of shapes."""
+    """What calls 5,001 to 10,000 add."""
     sizes, marks = random.Random(0), []
     for _ in range(2):
         for _ in range(5000):
@@ -94,7 +94,7 @@ def main() -> None:
     lines += [drift("eager", encoder), drift("frozen", prenorm.freeze(encoder))]
     if not ON_GPU:
         lines.append(drift("int8", prenorm.freeze(encoder, "int8")))
-    report("limits", "Memory and growth", table(["what", "measured", "target"], lines))
+    report("limits", "Memory and growth", table(["what", "measured"], lines))
 
 
 if __name__ == "__main__":

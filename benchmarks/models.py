@@ -212,16 +212,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         for name, each in races(functools.partial(random_checkpoint, root) if args.random else str):
             ours, theirs = race({"ours": each.ours, "theirs": each.theirs}, 2.0, 4).values()
-            ratio, target = f"{theirs.seconds / ours.seconds:.2f}x", "" if ON_GPU else each.target
-            rows.append([name.split("/")[1], each.work, ours, each.peer, theirs, ratio, target])
+            ratio = f"{theirs.seconds / ours.seconds:.2f}"
+            ratio += "" if ON_GPU or not each.target else f" [target {each.target}]"
+            rows.append([name.split("/")[1], each.work, ours, each.peer, theirs, ratio])
             print(*rows[-1], sep=" | ", flush=True)
-    header = ["model", "work", "prenorm, ms", "peer", "peer, ms", "speed-up", "target"]
+    header = ["model", "work", "prenorm, ms", "peer", "peer, ms", "speed-up"]
     notes = (
         f"{'Random' if args.random else 'Pretrained'} weights in {DTYPE}; transformers "
         f"{transformers.__version__}, sentence-transformers {sentence_transformers.__version__}. "
         "The texts are docstrings of Python's standard library, tokenized inside the timed call. "
-        "Fine-tuning is forward, backward and a fused AdamW step. A target in brackets holds where "
-        "oneDNN's matmul is at least 1.5 times the stock one."
+        "Fine-tuning is forward, backward and a fused AdamW step."
     )
     report("models", "Pretrained models", f"{notes}\n\n{table(header, rows)}")
 

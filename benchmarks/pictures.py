@@ -76,14 +76,9 @@ def main() -> None:
         for measure in (measure_heatmap, measure_page):
             for what, value, target, unit in measure(Path(folder)):
                 missed = ", missed" if target and value >= target else ""
-                lines.append(
-                    [
-                        what,
-                        f"{value:.2f} {unit}",
-                        f"under {target} {unit}{missed}" if target else "",
-                    ]
-                )
-    results = table(["what", "measured", "target"], lines)
+                goal = f" [target under {target}{missed}]" if target else ""
+                lines.append([what, f"{value:.2f} {unit}{goal}"])
+    results = table(["what", "measured"], lines)
     report("pictures", "Pictures", f"Medians of {REPEATS} runs.\n\n{results}")
 
 

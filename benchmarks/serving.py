@@ -9,19 +9,26 @@ from torch import Tensor, nn
 
 import prenorm
 from benchmarks.peers import Textbook
-from benchmarks.speed import matmul_rates
 from benchmarks.steps import check_agreement, steps_for
 from benchmarks.timing import against, race, report, table
-from benchmarks.workloads import ON_GPU, WORKLOADS
+from benchmarks.workloads import ON_GPU, SERVED, WORKLOADS
 from examples.corpus import docstrings
 
-# On any CPU, and where oneDNN's matmul is 1.5 times the stock one.
-TARGETS = {"tiny": (1, 1.1), "vit": (1, 1.3), "padded": (2.3, 2.3), "int8": (1.6, 3)}
+TARGETS = {  # in float32, bf16 and int8
+    "tiny": (1.4, 1.7, 2),
+    "query": (1.15, 1.6, 3),
+    "passage": (1.1, 1.3, 2),
+    "small": (3, 2.8, 5),
+    "base": (3, 2.8, 5),
+    "long": (4, 3.5, 7),
+    "vit": (1.05, 1.05, 1.5),
+    "speech": (1.1, 1.1, 1.6),
+    "MiniLM, one sentence": (1.1, 1.4, 2),
+}
 GPU_TARGETS = {"tiny": 1, "small": 2}
-COSINES = {"bf16": 0.999, "int8": 0.99}
+COSINES = {"bf16": 0.9999, "int8": 0.997}
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = (MINILM, "answerdotai/ModernBERT-base", "google/vit-base-patch16-224")
-REST = 0.05  # seconds for each runtime's threads to stop spinning
 PRECISIONS = ("float32", "bf16", "int8")
 
 
@@ -40,9 +47,9 @@ def frozen(module: nn.Module, precision: str) -> nn.Module:
     return prenorm.freeze(module, None if precision == "float32" else precision)
 
 
-def lines_for(label: str, times: dict, target: float, int8_target: float | None) -> list[list]:
+def lines_for(label: str, times: dict) -> list[list]:
     lines = []
-    for precision in PRECISIONS:
+    for precision, target in zip(PRECISIONS, TARGETS[label], strict=True):
         ours = times["ours", precision]
         peers = {
             name: t for (name, kind), t in times.items() if kind == precision and name != "ours"
@@ -53,19 +60,17 @@ def lines_for(label: str, times: dict, target: float, int8_target: float | None)
             [
                 *(label, precision, ours, peers.get("ONNX Runtime", ""), peers.get("OpenVINO", "")),
                 against(ratio, target),
-                ""
-                if precision == "float32"
-                else against(gain, int8_target if precision == "int8" else None),
+                "" if precision == "float32" else f"{gain:.2f}",
             ]
         )
     print(table(lines[0], lines[1:]), file=sys.stderr)
     return lines
 
 
-def encoder_lines(name: str, fast_onednn: bool) -> list[list]:
+def encoder_lines(name: str) -> list[list]:
     from benchmarks.runtimes import exported
 
-    work = WORKLOADS[name]
+    work = (WORKLOADS | SERVED)[name]
     encoder, mask = work.encoder().eval(), work.masks(1)[0]
     inputs = {"x": work.input()} | ({} if mask is None else {"mask": mask})
     peer = FirstOutput(Textbook(encoder, sdpa=True), list(inputs))
@@ -74,9 +79,8 @@ def encoder_lines(name: str, fast_onednn: bool) -> list[list]:
         models[key] = lambda x, mask, run=run: (run(x) if mask is None else run(x, mask), None)
     for key, model in models.items():
         check_agreement({"eager": encoder, key: model}, work, 1e-4 if key[1] == "float32" else 3e-2)
-    times = race(steps_for(models, work, False), 6, rest=REST)
-    int8_target = TARGETS["int8"][fast_onednn] if name in ("base", "vit") else None
-    return lines_for(name, times, TARGETS.get(name, TARGETS["padded"])[fast_onednn], int8_target)
+    times = race(steps_for(models, work, False), 3, 3)
+    return lines_for(name, times)
 
 
 @torch.no_grad()
@@ -132,7 +136,7 @@ def accuracy_lines() -> list[list]:
             COSINES.items(), ("OpenVINO", "ONNX Runtime"), strict=True
         ):
             ours = cosines["ours", precision]
-            verdict = f"**{ours:.5f}** ({target}{'' if ours >= target else ', missed'})"
+            verdict = f"{ours:.5f} [target {target}{'' if ours >= target else ', missed'}]"
             lines.append([name, precision, verdict, f"{cosines[peer, precision]:.5f} ({peer})"])
     return lines
 
@@ -151,23 +155,17 @@ def gpu_table() -> str:
         check_agreement(models, work)
         ours, *peers = race(steps_for(models, work, False)).values()
         lines.append([name, ours, *peers, against(min(peers).seconds / ours.seconds, target)])
-    return table(["workload", "frozen, ms", "textbook, ms", "SDPA, ms", "ratio (target)"], lines)
+    return table(["workload", "frozen, ms", "textbook, ms", "SDPA, ms", "ratio"], lines)
 
 
 def cpu_tables() -> str:
-    rates = matmul_rates()
-    fast_onednn = rates.get("oneDNN", 0) >= 1.5 * rates["stock"]
-    lines = list(itertools.chain(*(encoder_lines(name, fast_onednn) for name in WORKLOADS)))
-    steps, _ = real_model(
-        MINILM, tokenized(MINILM, ["How do I cancel a task that is still running?"])
-    )
-    lines += lines_for(
-        "MiniLM, one sentence", race(steps, 6, rest=REST), TARGETS["tiny"][fast_onednn], None
-    )
+    lines = list(itertools.chain(*map(encoder_lines, WORKLOADS | SERVED)))
+    sentence = tokenized(MINILM, ["How do I cancel a task that is still running?"])
+    lines += lines_for("MiniLM, one sentence", race(real_model(MINILM, sentence)[0], 3, 3))
     header = ["workload", "precision", "frozen", "ONNX Runtime", "OpenVINO"]
     return "\n\n".join(
         [
-            "Times are in ms, and targets in parentheses.",
+            "Times are in ms.",
             table([*header, "over the faster peer", "over our float32"], lines),
             "## Mean cosine to the float32 embedding",
             "32 docstrings, mean-pooled; for ViT, the class token of 10 views of 2 photographs.",

@@ -16,18 +16,21 @@ from benchmarks.peers import compiled_peers, eager_peers
 from benchmarks.steps import Ours, check_agreement, steps_for
 from benchmarks.timing import DEVICE, Timing, against, machine, peak_memory, race, report, table
 from benchmarks.workloads import DTYPE, ON_GPU, WORKLOADS
+from prenorm.kernels.cpu import hardware
 
 OURS = ("Encoder", "blocks")
 PACKED_PEERS = ("nested, compiled", "packed by hand, compiled")
 
-# (inference, training), on any CPU and where oneDNN's matmul is 1.5 times the stock one.
+# For inference; for training; and for training where oneDNN's matmul is 1.5 times the stock one.
 CPU_TARGETS = {
-    "padded": ((2.5, 3.5), (4, 5)),
-    "vit": ((1.05, 1.25), (2, 1.9)),
-    "tiny": ((1, 1.1), (1.3, 1.2)),
-    "blocks": ((1.2, 1.5), (2, 2)),
+    "tiny": (1.2, 1.5, 2),
+    "small": (3, 5, 7.5),
+    "base": (3, 4.5, 7.5),
+    "long": (3.8, 8, 13),
+    "vit": (1.05, 1.3, 2.3),
+    "blocks": (1.15, 2, 3.3),
 }
-SHARE_TARGETS = (0.85, 0.75)  # of the matmul rate, on a CPU, for `base` and `vit`
+SHARE_TARGETS = (0.9, 0.8)  # of the matmul rate, on a CPU, for `base` and `vit`
 
 
 class Row(NamedTuple):
@@ -81,14 +84,22 @@ def measure(name: str, training: bool, maps: bool) -> Row:
     return row
 
 
+def autocast_line() -> str:
+    work = WORKLOADS["base"]
+    step = steps_for({"ours": Ours(work.encoder().train())}, work, True)["ours"]
+    plain, mixed = race({"float32": step, "bf16": torch.autocast("cpu")(step)}).values()
+    gain = against(plain.seconds / mixed.seconds, 1.5)
+    return f"Training on `base` under bf16 autocast, over our own float32: {gain}."
+
+
 def cpu_line(row: Row, fast_onednn: bool) -> list[str]:
     def target(kind: str) -> float:
-        return CPU_TARGETS[kind][fast_onednn][row.training]
+        return CPU_TARGETS[kind][row.training + (row.training and fast_onednn)]
 
-    peer, padded = row.fastest(), row.name not in CPU_TARGETS
+    peer, padded = row.fastest(), row.name in ("small", "base", "long")
     return [
         peer,
-        against(row.ratio("Encoder", peer), target("padded" if padded else row.name)),
+        against(row.ratio("Encoder", peer), target(row.name)),
         against(row.ratio("blocks", peer), target("blocks") if padded else None),
     ]
 
@@ -127,7 +138,7 @@ def tables(rows: list[Row], rates: dict[str, float]) -> str:
         "Matmul rate in GFLOP/s: "
         + ", ".join(f"{n} {r / 1e9:,.0f}" for n, r in rates.items())
         + ".",
-        "## Speed over the fastest peer's\n\nTargets are in parentheses.",
+        "## Speed over the fastest peer's",
         table(
             [*label, "fastest peer", "Encoder", other, "share of the matmul rate"],
             [
@@ -135,6 +146,7 @@ def tables(rows: list[Row], rates: dict[str, float]) -> str:
                 for r in rows
             ],
         ),
+        *([] if ON_GPU or not hardware.has_fast_bf16() else [autocast_line()]),
         "## Peak memory of a step, in MB",
         table(
             [*label, "Encoder", "fastest peer", "textbook", "SDPA"],

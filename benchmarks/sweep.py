@@ -156,7 +156,7 @@ def measure(case: Case, mode: str) -> tuple[float, list]:
         ours, peers = case.build(encoder.train(training), maps)
         if not training:
             check_agreement({"ours": ours} | peers, work, 3e-2 if case.autocast else None)
-        times = race(steps_for({"ours": ours} | peers, work, training), 0.8, 3)
+        times = race(steps_for({"ours": ours} | peers, work, training), 0.5, 3, burst=0.06)
     torch.set_num_threads(threads)
     peer = min(peers, key=times.get)
     ratio = times[peer].seconds / times["ours"].seconds
@@ -173,7 +173,7 @@ def main() -> None:
     )
     if not words:
         header = ["case", "B x T x D", "mode", "ours, ms", "fastest peer, ms", "ratio"]
-        note = "The target is 1 everywhere; for compiled calls, whose peer is our eager one, 0.9."
+        note = "The peer of a compiled call is our own eager one."
         report("sweep", "Sweep", f"{note}\n\n{table(header, [line for _, line in results])}")
 
 

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import torch
 
+from prenorm.kernels.cpu import program
+
 Step = Callable[[int], object]  # runs once, on the batch with this number
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -40,23 +42,24 @@ def clock(step: Step, number: int) -> float:
 
 
 def race(
-    steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5, rest: float = 0.0
+    steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5, burst: float = 0.2
 ) -> dict[str, Timing]:
     """Warm each step up, then time them in turn, each round in a new order and on new batches.
 
-    Runs for at least `rounds` rounds, and on until `seconds` have passed. A turn is one call, or
-    20 ms of calls: a short step would otherwise be timed on the caches of its neighbour. `rest` is
-    a pause before each turn, for the threads of another runtime to stop spinning.
+    Runs for at least `rounds` rounds, and on until `seconds` have passed. A turn is a burst of
+    calls, after a pause in which the threads of the contender before stop spinning.
     """
     for step in steps.values():
         step(0)
-    calls = math.ceil(0.02 / min(clock(step, 1) for step in steps.values()))
     samples, order = {name: [] for name in steps}, random.Random(0)
     deadline, done = time.perf_counter() + seconds, 0
     while done < rounds or time.perf_counter() < deadline:
         for name in order.sample(list(steps), len(steps)):
-            time.sleep(rest)
-            samples[name] += [clock(steps[name], 2 + done * calls + call) for call in range(calls)]
+            time.sleep(burst / 4)
+            times, end = samples[name], time.perf_counter() + burst
+            times.append(clock(steps[name], 1 + len(times)))
+            while time.perf_counter() < end:
+                times.append(clock(steps[name], 1 + len(times)))
         done += 1
     return {name: _summary(times) for name, times in samples.items()}
 
@@ -71,6 +74,7 @@ def peak_memory(step: Step) -> float:
         return torch.cuda.max_memory_allocated() - before
     if sys.platform != "linux":
         return math.nan
+    program.release_workspace()  # or the step's working memory would not count
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = resident("VmRSS")
@@ -105,12 +109,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def report(name: str, title: str, body: str) -> Path:
-    """Print a result, and write it to `docs/results/<hardware>/<name>.md`."""
+    """Print a result, and write it without its targets to `docs/results/<hardware>/<name>.md`."""
     folder = Path(__file__).parents[1] / "docs" / "results"
     path = folder / re.sub(r"\W+", "-", hardware().lower()).strip("-") / f"{name}.md"
     text = f"# {title}\n\n`python -m benchmarks.{name}` on {machine()}.\n\n{body}\n"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    path.write_text(re.sub(r" \[target [^]]*]", "", text), encoding="utf-8")
     print(text)
     return path
 
@@ -119,7 +123,7 @@ def against(ratio: float, target: float | None) -> str:
     """A ratio beside its target."""
     if target is None:
         return f"{ratio:.2f}"
-    return f"**{ratio:.2f}** ({target:g}{'' if ratio >= target else ', missed'})"
+    return f"{ratio:.2f} [target {target:g}{'' if ratio >= target else ', missed'}]"
 
 
 def _summary(times: list[float]) -> Timing:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import prenorm
 from prenorm import (
     Encoder,
     Gated,
@@ -199,3 +200,16 @@ def test_bad_parts_fail_at_construction(build):
 
 def test_a_huge_window_is_an_open_one():
     assert Window(2, 2**63 - 1) == Window(2, None)
+
+
+@pytest.mark.parametrize("kind", [TransformerBlock, prenorm.PostNormBlock])
+@pytest.mark.parametrize(
+    "ffn", [nn.Identity, nn.GELU, lambda: nn.Sequential(nn.SiLU(), nn.Linear(8, 8))]
+)
+def test_fusing_leaves_a_value_that_is_read_twice_as_it_is(kind, ffn):
+    def block():
+        norms = {"norm1": nn.Linear(8, 8), "norm2": nn.Sequential(nn.GELU(), nn.Linear(8, 8))}
+        return kind.from_parts(attn=MultiHeadSelfAttention(8, 2), ffn=ffn(), **norms)
+
+    encoder = Encoder.from_blocks([block(), block()]).eval()
+    assert_matches_reference(encoder, torch.randn(2, 5, 8), mask_of([5, 2], 5))

@@ -41,7 +41,7 @@ class Layout:
     @classmethod
     def of_jagged(cls, x: Tensor) -> "Layout":
         nested: Any = x
-        offsets, count = nested.offsets().long(), nested.values().shape[0]
+        offsets, count = nested.offsets().to(torch.long, copy=True), nested.values().shape[0]
         length = _longest_length(offsets, count)
         tokens = torch.arange(count, device=x.device)
         sequences = torch.searchsorted(offsets, tokens, right=True) - 1

@@ -87,7 +87,7 @@ def _check_hardware(precision: Precision, device: torch.device) -> None:
     else:
         slow = precision == "bf16" and device.type == "cpu" and not hardware.has_fast_bf16()
     if slow:
-        message = f"this hardware has no {precision} instructions: precision=None will be faster"
+        message = f"this hardware has no {precision} instructions: precision=None is as fast"
         warnings.warn(message, stacklevel=3)
 
 

@@ -44,12 +44,16 @@ class Plan:
         self._backwards: dict[tuple[bool, ...], tuple[Program, list[int]]] = {}
 
     def backward(self, grads: Grads) -> tuple[Program, list[int]]:
-        """The program for the outputs that have a gradient, and the inputs that it gives one."""
+        """The program for the outputs that have a gradient, and whose gradients come first."""
         present = tuple([grad is not None for grad in grads])
         if present not in self._backwards:
             derived = Backward(self._lowered, present)
             given = [*self._saved_buffers, *derived.given.values()]
-            program = Program(derived.steps, given, list(derived.results.values()), self._slab)
+            results = list(derived.results.values())
+            # The terms of a weight's gradient, where it has several, do not fit in an arena.
+            used = {buffer: None for step in derived.steps for buffer in buffers_in(step)}
+            results += [b for b in used if not b.grows_with_tokens and b not in given + results]
+            program = Program(derived.steps, given, results, self._slab)
             self._backwards[present] = program, [self._inputs.index(i) for i in derived.results]
         return self._backwards[present]
 
@@ -95,7 +99,7 @@ def _gradients(
     plan: Plan, inputs: int, grads: Grads, found: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """One for each input."""
-    by_input = dict(zip(plan.backward(grads)[1], found, strict=True))
+    by_input = dict(zip(plan.backward(grads)[1], found, strict=False))
     return [by_input.get(index) for index in range(inputs)]
 
 

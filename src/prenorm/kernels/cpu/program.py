@@ -82,6 +82,10 @@ class Buffer:
     def address(self) -> Any:
         return Word(self)
 
+    @property
+    def grows_with_tokens(self) -> bool:
+        return self.shape[:-1] in (PACKED, PADDED, ("real_runs",), ("padded_runs",))
+
     def allocate(self, names: dict[str, int]) -> Tensor:
         shape, dtype = _resolve(self.shape, names), DTYPES[self.dtype]
         if not self.zeroed:
@@ -241,7 +245,7 @@ def _place(steps: Sequence[Any], external: set[Any]) -> tuple[dict[Buffer, int],
 
 def _bytes_a_token(buffer: Buffer) -> int:
     lead, width = buffer.shape[:-1], buffer.shape[-1]
-    assert isinstance(width, int) and not buffer.zeroed
+    assert isinstance(width, int) and buffer.grows_with_tokens and not buffer.zeroed
     row = width * DTYPES[buffer.dtype].itemsize
     return row if lead in (PACKED, PADDED) else -(-row // records.NORM_ROWS)
 

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor
 
 from prenorm.kernels.cpu import hardware
-from prenorm.kernels.cpu.graph import DTYPES, Columns, Graph, Input, Node, Shape
+from prenorm.kernels.cpu.graph import DTYPES, Columns, Graph, Input, Node, Regroup, Shape
 from prenorm.kernels.cpu.operators import run_graph
 from prenorm.kernels.cpu.program import Sizes
+from prenorm.runtime import internals
 
 FLOATS = DTYPES[: 3 if hardware.TARGET and hardware.TARGET.has_float16 else 2]
 """The dtypes that the kernels read and write."""
 CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether the kernels can read it at its address."""
+    dense = x.layout == torch.strided and not x.is_nested
+    return type(x) in internals.PLAIN_TENSORS and x.is_cpu and dense and x.dtype in FLOATS
 
 
 class Promise:
@@ -29,8 +36,16 @@ class Promise:
         self.view_of: tuple[Promise, int] | None = None
         """If it is some columns of another: that one, and the first of them."""
 
+    def like(self, lead: Shape | None = None, dtype: torch.dtype | None = None) -> "Promise":
+        result = Promise(self.backend, lead or self.lead, self.width, dtype or self.dtype)
+        result.heads = self.heads
+        return result
+
     def __add__(self, branch: Any) -> Any:
         return self.backend.add(self, branch)
+
+    def __radd__(self, x: Tensor) -> Any:
+        return self.backend.stream(x + self.backend.materialize(self))
 
 
 class Run(NamedTuple):
@@ -70,6 +85,10 @@ class Recorder:
         self.remade[len(self.inputs)] = make
         return self.input(make(self.sizes.length), shape)
 
+    def seed(self) -> int | None:
+        """One draw from torch's generator, which `manual_seed` and checkpointing control."""
+        return self.input(torch.randint(1 << 62, (1,), device="cpu"))
+
     def use(self, x: Promise) -> int | None:
         """The node that stands for x."""
         if x.node is None:
@@ -86,6 +105,10 @@ class Recorder:
         self._append(result, options, inputs, (*result.lead, result.width))
         self.live.append(result)
         return result
+
+    def regroup(self, x: Promise, lead: Shape) -> Promise:
+        """x, packed or unpacked."""
+        return x if x.lead == lead else self.record(x.like(lead), Regroup(), self.use(x))
 
     def record_maps(self, maps: Promise, options: Any, *inputs: int | None) -> Promise:
         self._append(maps, options, inputs, (*maps.lead, "length", "length"))
@@ -105,12 +128,10 @@ class Recorder:
             return None
         return self.nodes[x.node]
 
-    def rewrite(self, x: Promise, options: Any, inputs: tuple[int | None, ...]) -> Promise:
-        """Change the last step. Its promise then stands for the new result."""
-        assert x.node is not None
-        node = self.nodes[x.node]
-        self.nodes[x.node] = Node(node.kind, options, inputs, node.shape, CODES[x.dtype])
-        return x
+    def supersede(self, result: Promise, options: Any, *inputs: int | None) -> Promise:
+        """Record a step that does the latest one's work too. That one runs only if it is read."""
+        self.live.pop()
+        return self.record(result, options, *inputs)
 
     def keep_only(self, x: Promise) -> None:
         """Declare that nothing else that has been recorded is read again, but for maps."""

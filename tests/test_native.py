@@ -137,3 +137,21 @@ with torch.no_grad():
     if sys.platform != "linux":
         pytest.skip("reads /proc")
     python("-c", script)
+
+
+def test_the_kernels_load_where_free_addresses_are_far_apart():
+    """Small holes, each 4 GiB from the next, are all that is left for small allocations."""
+    script = """
+import ctypes, llvmlite.binding, prenorm
+libc = ctypes.CDLL(None)
+libc.mmap.restype, size = ctypes.c_void_p, ctypes.c_size_t
+def reserve(count):
+    return libc.mmap(None, size(count), 0, 0x4022, -1, 0)  # private, anonymous, not committed
+for _ in range(20_000):
+    reserve(4096)
+for start in [reserve(1 << 32) for _ in range(3)]:
+    libc.munmap(ctypes.c_void_p(start + 4096), size(8 * 4096))
+"""
+    if sys.platform != "linux":
+        pytest.skip("uses Linux's flags")
+    python("-c", script + CALL)

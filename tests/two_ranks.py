@@ -52,7 +52,7 @@ def check_gradients(original, x, mask, engine, checkpoint, mixed):
             with torch.autocast("cpu", enabled=mixed and engine == "ddp"):
                 loss = loss_of(model, x[rank], mask[rank])
             loss.backward()
-    assert {"aten::index_select", "prenorm::tiled_attention_backward"} <= ran  # it was packed
+    assert "RunGraphBackward" in ran and "aten::addmm" not in ran  # it ran on our kernels
     grads = [whole(parameter.grad) for parameter in model.parameters()]
     assert_all_close(grads, [p.grad for p in alone.parameters()], 3e-2 if mixed else 2e-5)
 

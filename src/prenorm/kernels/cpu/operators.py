@@ -91,7 +91,7 @@ def run_graph(graph: Graph, inputs: list[Tensor], sizes: Sizes) -> Sequence[Tens
     plan = plan_for(graph)
     if not any(plan.differentiable):
         return plan.run_forward(inputs, sizes)
-    outputs: Sequence[Tensor] = _Eager.apply(plan, sizes, *inputs)  # type: ignore[no-untyped-call]
+    outputs: Sequence[Tensor] = RunGraph.apply(plan, sizes, *inputs)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -103,7 +103,7 @@ def _gradients(
     return [by_input.get(index) for index in range(inputs)]
 
 
-class _Eager(torch.autograd.Function):
+class RunGraph(torch.autograd.Function):
     """Goes around the dispatcher, whose autograd layer costs several times as much."""
 
     @staticmethod

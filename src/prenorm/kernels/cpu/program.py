@@ -266,6 +266,6 @@ def _workspace(size: int, scratch: int) -> Tensor:
         if size > scratch + KEPT_BYTES:
             return memory.empty((size,), torch.uint8)
         workspace = _kept.workspace = memory.empty(
-            (min(2 * size, scratch + KEPT_BYTES),), torch.uint8
+            (scratch + min(2 * (size - scratch), KEPT_BYTES),), torch.uint8
         )
     return workspace

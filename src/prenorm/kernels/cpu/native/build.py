@@ -46,8 +46,9 @@ def build() -> bytes:
 
     features = ",".join(f"+{feature}" for feature in TARGET.features)
     target = llvm.Target.from_triple(module.triple)
+    # The loader may put code and constants further apart than a 32-bit offset reaches.
     machine = target.create_target_machine(
-        features=features, opt=2, jit=True, reloc="pic", codemodel="small"
+        features=features, opt=2, jit=True, reloc="static", codemodel="large"
     )
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False

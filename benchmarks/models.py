@@ -4,6 +4,7 @@ python -m benchmarks.models
 """
 
 import argparse
+import copy
 import functools
 import tempfile
 from collections.abc import Callable, Iterator
@@ -92,8 +93,17 @@ def against_transformers(
 
     mask = inputs(0).get("attention_mask")
     real = ... if mask is None else mask == 1
-    for got, want in zip(ours(0), theirs(0), strict=True):
-        check(got.movedim(-2, 1)[real], want.movedim(-2, 1)[real])
+    try:
+        for got, want in zip(ours(0), theirs(0), strict=True):
+            check(got.movedim(-2, 1)[real], want.movedim(-2, 1)[real])
+    except AssertionError:  # the checkpoint may amplify the rounding of both: then float64 decides
+        with torch.no_grad():
+            exact = copy.deepcopy(trunk).double()(**inputs(0), output_attentions=maps)
+        exact = [exact.last_hidden_state, *(exact.attentions or ())]
+        for want, *both in zip(exact, ours(0), theirs(0), strict=True):
+            our_error, their_error = ((x - want).movedim(-2, 1)[real].norm() for x in both)
+            if not our_error <= 4 * their_error:  # the bound of docs/pretrained.md
+                raise
     work += (", fine-tuning" if train else "") + (", maps" if maps else "")
     peer = f"transformers, {'eager' if maps else 'SDPA'}"
     if not train:

@@ -77,8 +77,16 @@ def encoder_lines(name: str) -> list[list]:
     models = {("ours", precision): frozen(encoder, precision) for precision in PRECISIONS}
     for key, run in exported(peer, tuple(inputs.values()), PRECISIONS).items():
         models[key] = lambda x, mask, run=run: (run(x) if mask is None else run(x, mask), None)
-    for key, model in models.items():
-        check_agreement({"eager": encoder, key: model}, work, 1e-4 if key[1] == "float32" else 3e-2)
+    for key, model in list(models.items()):
+        try:
+            check_agreement(
+                {"eager": encoder, key: model}, work, 1e-4 if key[1] == "float32" else 3e-2
+            )
+        except AssertionError as error:
+            if key[0] == "ours":
+                raise
+            print(error, file=sys.stderr)
+            del models[key]  # a wrong result gets no time
     times = race(steps_for(models, work, False), 3, 3)
     return lines_for(name, times)
 
@@ -165,7 +173,7 @@ def cpu_tables() -> str:
     header = ["workload", "precision", "frozen", "ONNX Runtime", "OpenVINO"]
     return "\n\n".join(
         [
-            "Times are in ms.",
+            "Times are in ms. A peer has none where it lacks the precision, or its result was wrong.",
             table([*header, "over the faster peer", "over our float32"], lines),
             "## Mean cosine to the float32 embedding",
             "32 docstrings, mean-pooled; for ViT, the class token of 10 views of 2 photographs.",

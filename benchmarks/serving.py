@@ -173,7 +173,8 @@ def cpu_tables() -> str:
     header = ["workload", "precision", "frozen", "ONNX Runtime", "OpenVINO"]
     return "\n\n".join(
         [
-            "Times are in ms. A peer has none where it lacks the precision, or its result was wrong.",
+            "Times are in ms. A peer has none where it lacks the precision, "
+            "or its result was wrong.",
             table([*header, "over the faster peer", "over our float32"], lines),
             "## Mean cosine to the float32 embedding",
             "32 docstrings, mean-pooled; for ViT, the class token of 10 views of 2 photographs.",

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from prenorm import Encoder, TransformerBlock
+from prenorm.kernels.cpu.graph import PACKED, Dense
+from prenorm.kernels.cpu.recorder import Recorder
 from tests.support import assert_all_close, mask_of, operators, shaken
 
 
@@ -48,11 +51,18 @@ def check_gradients(original, x, mask, engine, checkpoint, mixed):
     model, rank = distribute(encoder, engine, mixed), dist.get_rank()
     for _ in range(2):  # DDP reports a parameter without a gradient at the second step
         model.zero_grad()
-        with operators() as ran:
+        with (
+            operators() as ran,
+            mock.patch.object(
+                Recorder, "record", autospec=True, side_effect=Recorder.record
+            ) as record,
+        ):
             with torch.autocast("cpu", enabled=mixed and engine == "ddp"):
                 loss = loss_of(model, x[rank], mask[rank])
             loss.backward()
     assert "RunGraphBackward" in ran and "aten::addmm" not in ran  # it ran on our kernels
+    results = [call.args[1] for call in record.call_args_list if isinstance(call.args[2], Dense)]
+    assert {result.lead for result in results} == {PACKED}  # every linear layer had packed tokens
     grads = [whole(parameter.grad) for parameter in model.parameters()]
     assert_all_close(grads, [p.grad for p in alone.parameters()], 3e-2 if mixed else 2e-5)
 

@@ -80,12 +80,19 @@ def refuse_second_derivative(*_: object) -> None:
         )
 
 
+def call_without_autocast(
+    device: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Entering the context is not free, so it is entered only where autocast is on."""
+    if not torch.is_autocast_enabled(device):
+        return function(*args, **kwargs)
+    with torch.autocast(device, enabled=False):
+        return function(*args, **kwargs)
+
+
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         device = inputs[0].device.type if isinstance(inputs[0], Tensor) else "cpu"
-        if not torch.is_autocast_enabled(device):
-            return function(*inputs)
-        with torch.autocast(device, enabled=False):
-            return function(*inputs)
+        return call_without_autocast(device, function, *inputs)
 
     return call

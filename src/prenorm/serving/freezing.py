@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from prenorm.copying import copy_of
 from prenorm.encoder import Encoder
 from prenorm.kernels.cpu import hardware
+from prenorm.kernels.operator import call_without_autocast
 from prenorm.layer import Layer
 from prenorm.runtime import internals, route
 from prenorm.serving.graphs import GraphedEncoder, Recorder
@@ -59,10 +60,8 @@ class Frozen(nn.Module):
         self._sealed = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_autocast_enabled(self.device_type):
-            return self.snapshot(*args, **kwargs)
-        with torch.autocast(self.device_type, enabled=False):  # `freeze` has fixed the precision
-            return self.snapshot(*args, **kwargs)
+        # `freeze` has fixed the precision.
+        return call_without_autocast(self.device_type, self.snapshot, *args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # nothing in it ever changes

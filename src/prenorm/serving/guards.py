@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prenorm.kernels.cpu.packed import PackedLinear
-from prenorm.kernels.operator import needs_grad
+from prenorm.kernels.operator import call_without_autocast, needs_grad
 from prenorm.layer import Layer
 from prenorm.runtime import internals
 from prenorm.serving.linear import FrozenLinear
@@ -80,10 +80,7 @@ def _for_inference(method: Callable[..., Any], device_type: str) -> Callable[...
     def run(*args: Any, **kwargs: Any) -> Any:
         refuse_gradients(*args, *kwargs.values())
         with torch.no_grad():
-            if not torch.is_autocast_enabled(device_type):
-                return method(*args, **kwargs)
-            with torch.autocast(device_type, enabled=False):  # `freeze` has fixed the precision
-                return method(*args, **kwargs)
+            return call_without_autocast(device_type, method, *args, **kwargs)
 
     @functools.wraps(method)
     def eagerly(*args: Any, **kwargs: Any) -> Any:

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from prenorm.kernels.attention import AttentionSpec, Kernel
-from prenorm.kernels.cpu import graph
+from prenorm.kernels.cpu import graph, hardware
 from prenorm.kernels.cpu.graph import PACKED, PADDED
 from prenorm.kernels.cpu.native import records
 from prenorm.kernels.cpu.recorder import FLOATS, Promise, Recorder
 from prenorm.runtime.layout import Layout
+
+_HAS_BFLOAT16 = bool(hardware.TARGET and hardware.TARGET.multiplies_bfloat16)
 
 
 class Native(Kernel):
@@ -44,6 +46,7 @@ def record_attention(
         after=records.FAR if after is None else min(after, records.FAR),
         dropout_p=attention.dropout_p or 0.0,
         all_real=layout.indices is None,
+        operands=records.BFLOAT16 if recorder.rounds and _HAS_BFLOAT16 else records.FLOAT32,
     )
     mask, table = attention.attn_mask, attention.position_bias
     inputs = (

@@ -136,12 +136,13 @@ class Backward:
                 self._add(x, grad)
             return
         step, grad_y = self.forward.records[index], grad.matrix()
+        tokens, matrix = step[:2]  # of a `Linear` and a `Product` alike
         if options.operands == records.BFLOAT16:
             grad_y = rounded(grad_y, node.shape[:-1], self.steps)
         if self._wants(bias):
             self._emit(lambda out: records.ColumnSums(grad_y, out), bias)
         if self._wants(weight):
-            source = self._recomputed(x, step.a)
+            source = self._recomputed(x, tokens)
             self._emit(
                 lambda out: records.Product(
                     grad_y, source, Epilogue(out), step.operands, a_transposed=True
@@ -155,10 +156,10 @@ class Backward:
                 if self._fuses_back(x):
                     self._activated.add(x)
                     return records.Product(
-                        grad_y, step.b, self._through_epilogue(x, out), step.operands
+                        grad_y, matrix, self._through_epilogue(x, out), step.operands
                     )
                 return records.Product(
-                    grad_y, step.b, Epilogue(out, residual=earlier), step.operands
+                    grad_y, matrix, Epilogue(out, residual=earlier), step.operands
                 )
 
             self._emit(grad_x, x)

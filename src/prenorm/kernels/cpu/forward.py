@@ -1,12 +1,15 @@
 """Turns a graph into the steps of its forward pass."""
 
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from prenorm.kernels.cpu import graph as nodes
 from prenorm.kernels.cpu.graph import DTYPES, PACKED, Graph, Node, Shape
 from prenorm.kernels.cpu.native import records
 from prenorm.kernels.cpu.native.records import FAR, FLOAT32, IDENTITY, Epilogue, Matrix, Planes
-from prenorm.kernels.cpu.program import Buffer, columns_of, size
+from prenorm.kernels.cpu.program import Buffer, buffers_in, columns_of, size
 
 
 def tokens(lead: Shape) -> records.Tokens:
@@ -34,7 +37,7 @@ class Forward:
         self.order = _needed(graph)
         """The nodes that lead to an output, but for inputs."""
         self.buffers = {i: Buffer(node.shape, node.dtype) for i, node in enumerate(graph.nodes)}
-        for index in _only_multiplied_in_bfloat16(graph, self.order):
+        for index in _read_in_low_precision(graph, self.order):
             self.buffers[index] = Buffer(graph.nodes[index].shape, records.BFLOAT16)
         self.needs_grad = {i for i, node in self.inputs() if node.options.needs_grad}
         self.records: dict[int, Any] = {}
@@ -81,19 +84,13 @@ class Forward:
         if options.activation != IDENTITY and index in self.needs_grad:
             dtype = records.BFLOAT16 if options.operands == records.BFLOAT16 else FLOAT32
             epilogue = epilogue._replace(preactivation=Buffer(node.shape, dtype).matrix())
-        if options.operands == records.BFLOAT16:
+        matrix, operands = self.matrix(weight), options.operands
+        whole_lanes = matrix.columns * DTYPES[matrix.dtype].itemsize % 4 == 0
+        if options.packed or (matrix.dtype == operands and whole_lanes):
+            return records.Linear(source, matrix, epilogue, operands, options.packed)
+        if operands == records.BFLOAT16:
             source = rounded(source, node.shape[:-1], self.steps)
-        product = records.Product(source, self.matrix(weight), epilogue, options.operands)
-        if not options.packed:
-            return product._replace(b_transposed=True)
-        if options.operands != records.BYTE:
-            return product._replace(b_packed=True)
-        lead, vectors = node.shape[:-1], epilogue.bias
-        integers = Buffer((*lead, -(-source.columns // 4) * 4), records.BYTE).matrix()
-        steps = Buffer((*lead, 1), FLOAT32).matrix()
-        self.steps.append(records.Quantize(source, integers, steps))
-        below_bias = vectors._replace(address=vectors.address + vectors.stride, rows=2)
-        return product._replace(a=integers, b_packed=True, a_scales=steps, b_scales=below_bias)
+        return records.Product(source, matrix, epilogue, operands, b_transposed=True)
 
     def _normalize(self, index: int, node: Node) -> records.Norm:
         x, weight, bias = map(self.matrix, node.inputs)
@@ -120,12 +117,14 @@ class Forward:
         (q, k, v, mask, bias, position_bias, seed), options = node.inputs, node.options
         assert k is not None
         lead, out = node.shape[:-1], self.matrix(index)
+        shown = any(each.kind == "Show" and each.inputs[0] == index for each in self.graph.nodes)
+        statistics = Buffer((*lead, 2 * options.heads), FLOAT32).matrix()
         return records.Attention(
             q=self.matrix(q),
             k=self.matrix(k),
             v=self.matrix(v),
             out=out,
-            statistics=Buffer((*lead, 2 * options.heads), FLOAT32).matrix(),
+            statistics=statistics if shown or index in self.needs_grad else Matrix(),
             queries=tokens(lead),
             keys=tokens(self.graph.nodes[k].shape[:-1]),
             heads=options.heads,
@@ -138,6 +137,7 @@ class Forward:
             bias=planes(None if bias is None else self.buffers[bias]),
             position_bias=self.matrix(position_bias),
             dropout=records.Dropout(self.address(seed), options.dropout_p),
+            operands=options.operands,
         )
 
     def _show(self, index: int, node: Node) -> records.AttentionMaps:
@@ -171,15 +171,35 @@ def rounded(x: Matrix, lead: Shape, steps: list[Any]) -> Matrix:
     return out
 
 
-def _only_multiplied_in_bfloat16(graph: Graph, order: list[int]) -> set[int]:
-    """The steps whose result may as well be stored in bf16."""
-    multiplied: set[int | None] = set()
-    otherwise = {*graph.outputs}
-    for node in (graph.nodes[index] for index in order):
-        is_product = node.kind == "Dense" and node.options.operands == records.BFLOAT16
-        multiplied.update(node.inputs[:is_product])
-        otherwise.update(index for index in node.inputs[is_product:] if index is not None)
-    return {index for index in order if index in multiplied and index not in otherwise}
+def _read_in_low_precision(graph: Graph, order: list[int]) -> set[int]:
+    """The steps whose result may as well be stored in bf16, as all that read it round it."""
+    exact: set[int | None] = {*graph.outputs}
+    for index in reversed(order):
+        node = graph.nodes[index]
+        if node.kind in ("Dense", "Attend") and node.options.operands != FLOAT32:
+            rounding = 1 if node.kind == "Dense" else 3
+        else:
+            rounding = node.kind == "Columns" and index not in exact
+        exact.update(node.inputs[rounding:])
+    return {index for index in order if index not in exact}
+
+
+def fuse_norms(steps: Sequence[Any], kept: Collection[Buffer]) -> list[Any]:
+    """Each norm joins the linear layer after it, and is stored only if more than that reads it."""
+    uses, fused = Counter(buffer for step in steps for buffer in buffers_in(step)), list(steps[:1])
+    for norm, step in itertools.pairwise(steps):
+        follows = isinstance(norm, records.Norm) and isinstance(step, records.Linear)
+        if follows and step.x == norm.out != step.epilogue.residual and norm.size == norm.x.columns:
+            out = norm.out.address.variable
+            unread = uses[out] == 2 and out not in kept
+            # A result that is stored in half precision must be read as it was stored.
+            if unread or norm.out.dtype in (FLOAT32, step.operands):
+                fused[-1] = step._replace(
+                    x=norm.x, norm=norm._replace(out=Matrix()) if unread else norm
+                )
+                continue
+        fused.append(step)
+    return fused
 
 
 def _needed(graph: Graph) -> list[int]:

@@ -71,6 +71,7 @@ class Attend(NamedTuple):
     dropout_p: float
     all_real: bool
     """Whether there is no padding."""
+    operands: int
 
 
 class Show(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prenorm.kernels.cpu.backward import Backward
-from prenorm.kernels.cpu.forward import Forward
+from prenorm.kernels.cpu.forward import Forward, fuse_norms
 from prenorm.kernels.cpu.graph import DTYPES, Graph, from_text, to_text
 from prenorm.kernels.cpu.program import Program, Sizes, Slab, buffers_in
 from prenorm.kernels.operator import operator, refuse_second_derivative
@@ -32,12 +32,13 @@ class Plan:
             for step in Backward(lowered, self.differentiable).steps
             for b in buffers_in(step)
         }
-        written = {buffer for step in lowered.steps for buffer in buffers_in(step)}
+        steps = fuse_norms(lowered.steps, kept={*results, *read})
+        written = {buffer for step in steps for buffer in buffers_in(step)}
         self._slab = Slab([b for b in read if b in written and b not in given + results])
         if self._slab.places:
             results.append(self._slab.buffer)
             read[self._slab.buffer] = None
-        self.forward = Program(lowered.steps, given, results, self._slab)
+        self.forward = Program(steps, given, results, self._slab)
         self.saved = [i for i, buffer in enumerate(given + results) if buffer in read]
         """Which of the inputs and results the backward pass reads."""
         self._saved_buffers = [buffer for buffer in given + results if buffer in read]

@@ -33,16 +33,16 @@ class PackedLinear(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.operands, self.result = _OPERANDS[dtype], linear.weight.dtype
         self.description = f"{str(dtype).removeprefix('torch.')} on prenorm's CPU kernel"
-        # The bias; for int8, under it, each channel's step and its share of the zero point.
-        self.vectors = weight.new_zeros(3 if dtype == torch.int8 else 1, len(weight))
-        if linear.bias is not None:
-            self.vectors[0] = linear.bias.detach()
+        self.offset = None if linear.bias is None else linear.bias.detach().float().clone()
+        scales = []  # for int8, in the two lanes after the depth
         if dtype == torch.int8:
-            weight, self.vectors[1] = quantize_rows(weight, hardware.TARGET.sums_int8_exactly)
-            self.vectors[2].view(torch.int32).copy_(128 * weight.sum(1))
-        padding = 0, -self.in_features % (4 // dtype.itemsize), 0, -self.out_features % columns
-        lanes = F.pad(weight.to(dtype), padding).contiguous().view(torch.float32)
-        panels = lanes.unflatten(0, (-1, columns)).mT
+            weight, steps = quantize_rows(weight, hardware.TARGET.sums_int8_exactly)
+            scales = [steps[:, None], (128 * weight.sum(1, keepdim=True)).int().view(torch.float32)]
+        weight = F.pad(weight.to(dtype), (0, -self.in_features % (4 // dtype.itemsize)))
+        lanes = torch.cat([weight.contiguous().view(torch.float32), *scales], dim=1)
+        panels = (
+            F.pad(lanes, (0, 0, 0, -self.out_features % columns)).unflatten(0, (-1, columns)).mT
+        )
         self.panels = memory.empty(panels.shape, torch.float32).copy_(panels).flatten(0, 1)
 
     @staticmethod
@@ -57,7 +57,8 @@ class PackedLinear(nn.Module):
 
     def record(self, x: Promise, recorder: Recorder) -> Promise:
         result = Promise(x.backend, x.lead, self.out_features, self.result)
-        inputs = recorder.use(x), recorder.input(self.panels), recorder.input(self.vectors)
+        inputs = recorder.use(x), recorder.input(self.panels), recorder.input(self.offset)
+        recorder.rounds = self.operands != records.FLOAT32
         return recorder.record(result, Dense(self.operands, packed=True), *inputs, None, None)
 
     def forward(self, x: Tensor) -> Tensor:

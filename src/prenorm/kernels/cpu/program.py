@@ -168,8 +168,7 @@ class Program:
                     self.table.extend((word.constant, 1, home, places[word.variable], tokens))
                 else:
                     self.table.extend((word.constant, word.factor, variables[word.variable], 0, 0))
-        sizes = [records.attention_bytes(size) for size in _head_sizes(steps)]
-        self.scratch_bytes = records.RECORD_BYTES + max([records.PRODUCT_BYTES, *sizes])
+        self.scratch_bytes = records.RECORD_BYTES + max([0, *map(records.scratch_bytes, steps)])
         self.counter_stride = 8 * len(steps) + 128  # so that no two rows share a cache line
 
     def placeholders(self, sizes: Sizes, like: Tensor) -> list[Tensor]:
@@ -211,14 +210,6 @@ class Program:
 
 def _resolve(shape: Shape, names: dict[str, int]) -> list[int]:
     return [names[entry] if isinstance(entry, str) else entry for entry in shape]
-
-
-def _head_sizes(steps: Sequence[Any]) -> Iterator[int]:
-    for step in steps:
-        if isinstance(step, records.Attention):
-            yield step.head_size
-        elif isinstance(step, records.AttentionDeltas):
-            yield step.forward.head_size
 
 
 def _place(steps: Sequence[Any], external: set[Any]) -> tuple[dict[Buffer, int], int]:

@@ -68,6 +68,8 @@ class Recorder:
         self.remade: dict[int, Callable[[int], Tensor]] = {}
         self.history: list[Run] | None = None
         """If it is a list, what has run is kept in it, for `replay`."""
+        self.rounds = False
+        """Whether the latest linear layer was a snapshot's in low precision."""
 
     def input(self, tensor: Tensor | None, shape: Shape | None = None) -> int | None:
         if tensor is None:

@@ -38,7 +38,7 @@ class Steps:
         if isinstance(module, nn.Linear):
             return self._linear(x, module.weight, module.bias)
         if isinstance(module, PackedLinear):
-            fits = x.heads is None and x.width == module.in_features
+            fits = x.heads is None and x.width == module.in_features and not torch.is_grad_enabled()
             return module.record(x, self.recorder) if fits else None
         if isinstance(module, nn.LayerNorm):
             shape = module.normalized_shape
@@ -73,7 +73,7 @@ class Steps:
         result = recorder.record(
             Promise(x.backend, x.lead, outputs, dtype), Dense(operands), *inputs
         )
-        self._last_linear = x, weight, bias
+        self._last_linear, recorder.rounds = (x, weight, bias), False
         return result
 
     def _open_dense(self, x: Promise) -> graph.Node | None:

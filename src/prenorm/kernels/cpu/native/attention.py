@@ -2,8 +2,21 @@
 
 from .functions import coins_of, dropout_factors, exp
 from .language import LANES, inline, separate
-from .matrices import Panel, below, ceil_div, get, multiply, part, put, transpose, view
-from .records import Attention, AttentionMaps
+from .matrices import (
+    Panel,
+    address_of,
+    below,
+    ceil_div,
+    get,
+    multiply,
+    pair_rows,
+    part,
+    put,
+    round_up,
+    transpose,
+    view,
+)
+from .records import FLOAT32, Attention, AttentionMaps, Matrix
 from .scores import (
     KEYS,
     LOWEST,
@@ -15,9 +28,10 @@ from .scores import (
     head_of,
     in_reach,
     lanes_of,
+    load_keys,
     load_queries,
     load_rows,
-    load_transposed,
+    load_scaled,
     piece,
     plane_of,
     read_pairs,
@@ -82,27 +96,34 @@ def attention(a: Attention, job: int, threads: int, scratch: int) -> None:
 
     for block in range(blocks):
         queries, q = piece(span, block, QUERIES), below(q_panels, block * height)
-        load_transposed(a.q, queries, head, size, a.scale, q)
+        load_scaled(a, queries, head, q)
         for lane in range(0, queries.size, LANES):
             for row in range(size + 2):
                 put(q, size + row, lane, full(LOWEST if row == size else 0.0))
 
-    seen = in_reach(a, all_keys, span)
+    seen, paired = in_reach(a, all_keys, span), int(a.operands != FLOAT32)
     skipped = seen.row - all_keys.row
     for number in range(skipped // KEYS, ceil_div(skipped + seen.size, KEYS) if seen.size else 0):
         chunk = piece(all_keys, number, KEYS)
-        k = load_rows(a.k, chunk, head // a.group, size, k_panel)
+        k = load_keys(a, chunk, head, k_panel)
         v = load_rows(a.v, chunk, head // a.group, size, v_panel)
+        if paired:
+            pair_rows(view(v_panel, chunk.size, round_up(size, LANES)), v_panel)
         for block in range(blocks):
             queries, q = piece(span, block, QUERIES), below(q_panels, block * height)
             keys, state = in_reach(a, chunk, queries), below(q, size)
             if keys.size:
-                top = keys.row - chunk.row
+                top = (keys.row - chunk.row) >> paired << paired  # a lane is taken whole
+                keys = Span(
+                    keys.tokens, sequence, chunk.row + top, keys.row + keys.size - chunk.row - top
+                )
                 compute_scores(a, head, queries, keys, q, part(k, top, keys.size, 0, size), s)
                 _take_in(a, head, queries, keys, s, state)
-                multiply(
-                    part(v, top, keys.size, 0, size), True, s, view(state, size, queries.size), True
-                )
+                if paired:
+                    pair_rows(view(s, keys.size, lanes_of(queries)), s)
+                lanes = keys.size + paired >> paired
+                values = Matrix(address_of(v, top >> paired, 0), lanes, size, v.stride, a.operands)
+                multiply(values, True, s, view(state, size, queries.size), True)
 
     for block in range(blocks):
         queries, state = piece(span, block, QUERIES), below(q_panels, block * height + size)
@@ -113,9 +134,9 @@ def attention(a: Attention, job: int, threads: int, scratch: int) -> None:
             for row in range(size):
                 put(state, row, lane, get(state, row, lane) * inverse)
         transpose(view(state, size, lanes_of(queries)), head_of(a.out, queries, head, size))
-        transpose(
-            view(below(state, size), 2, lanes_of(queries)), head_of(a.statistics, queries, head, 2)
-        )
+        if a.statistics.address:
+            statistics = view(below(state, size), 2, lanes_of(queries))
+            transpose(statistics, head_of(a.statistics, queries, head, 2))
 
 
 @inline
@@ -147,7 +168,7 @@ def maps(m: AttentionMaps, job: int, threads: int, scratch: int) -> None:
         load_queries(a, queries, head, q)
         for chunk in range(ceil_div(seen.size, KEYS)):
             keys = piece(seen, chunk, KEYS)
-            k = load_rows(a.k, keys, head // a.group, size, k_panel)
+            k = load_keys(a, keys, head, k_panel)
             compute_probabilities(a, head, queries, keys, q, k, s)
             if asked.average:
                 read_pairs(plane, queries, keys, spare)

@@ -6,7 +6,7 @@
 import inspect
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numba
 from llvmlite import ir
@@ -49,6 +49,8 @@ def numba_type(hint: Any) -> Any:
     if hasattr(hint, "_fields"):
         fields = get_type_hints(hint, include_extras=True).values()
         return types.BaseTuple.from_types([numba_type(field) for field in fields], hint)
+    if get_origin(hint) is tuple:
+        return types.BaseTuple.from_types([numba_type(field) for field in get_args(hint)])
     scalars = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
     return scalars[hint] if hint in scalars else hint.__metadata__[0]
 

@@ -16,11 +16,11 @@ from .vectors import (
     load_bytes,
     load_float16,
     load_number,
+    pair_bfloat16,
     prefetch,
     stack_square,
     store,
     store_bfloat16,
-    store_bytes,
     store_float16,
     store_number,
     transpose_square,
@@ -111,10 +111,8 @@ def _write_some(address: int, count: int, dtype: int, x: Vector) -> None:
         store(buffer, x)
     elif dtype == BFLOAT16:
         store_bfloat16(buffer, x)
-    elif dtype == FLOAT16:
-        store_float16(buffer, x)
     else:
-        store_bytes(buffer, x)
+        store_float16(buffer, x)
     if count < LANES:
         copy_bytes(buffer, address, count * itemsize(dtype))
 
@@ -164,10 +162,38 @@ def copy(source: Matrix, target: Matrix) -> None:
         elif source.dtype == BFLOAT16 and target.dtype == FLOAT32:
             for column in range(0, done, LANES):
                 store(place + 4 * column, load_bfloat16(start + 2 * column))
+        elif source.dtype == target.dtype:
+            done -= done % (4 * LANES // itemsize(source.dtype))
+            for offset in range(0, done * itemsize(source.dtype), 4 * LANES):
+                store(place + offset, load(start + offset))
         else:
             done = 0
         for column in range(done, target.columns, LANES):
             write(target, row, column, read(source, row, column))
+
+
+@inline
+def as_panel(row: Matrix, spare: int) -> Panel:
+    """One row in float32 and in whole vectors: itself if it can be, or else a copy."""
+    if row.dtype == FLOAT32 and row.columns % LANES == 0:
+        return Panel(row.address, 0)
+    copy(row, view(Panel(spare, 0), 1, round_up(row.columns, LANES)))
+    return Panel(spare, 0)
+
+
+@separate
+def pair_rows(source: Matrix, target: Panel) -> None:
+    """As bf16, two rows in one, for an operand whose rows run along the depth. Works in place."""
+    whole = source.columns // LANES * LANES if source.dtype == FLOAT32 else 0
+    for row in range(ceil_div(source.rows, 2)):
+        pair, done = Panel(address_of(source, 2 * row, 0), source.stride), 0
+        if 2 * row + 1 < source.rows:
+            done = whole
+            for column in range(0, whole, LANES):
+                put(target, row, column, pair_bfloat16(get(pair, 0, column), get(pair, 1, column)))
+        for column in range(done, source.columns, LANES):
+            low, high = read(source, 2 * row, column), read(source, 2 * row + 1, column)
+            put(target, row, column, pair_bfloat16(low, high))
 
 
 @inline
@@ -215,16 +241,17 @@ def transpose(source: Matrix, target: Matrix) -> None:
     for i in range(0, target.columns, LANES):
         for j in range(0, target.rows, LANES):
             start, place = Panel(address_of(source, i, j), source.stride), after
-            if source.dtype != FLOAT32 or i + LANES > source.rows or j + LANES > source.columns:
+            last = min(LANES, source.rows - i) - 1
+            if source.dtype != FLOAT32 or j + LANES > source.columns:
                 start = before
-                for row in range(LANES):
+                for row in range(last + 1):
                     put(before, row, 0, read(source, i + row, j))
             whole = j + LANES <= target.rows and i + LANES <= target.columns
             if whole and target.dtype == FLOAT32:
                 place = Panel(address_of(target, j, i), target.stride)
-            transpose_square(start.address, start.stride, place.address, place.stride)
+            transpose_square(start.address, start.stride, last, place.address, place.stride)
             if place.address == after.address:
-                for row in range(LANES):
+                for row in range(min(LANES, target.rows - j)):
                     write(target, j + row, i, get(after, row, 0))
 
 
@@ -238,7 +265,10 @@ def tile_height(rows_left: int, tiles_left: int) -> int:
 
 @separate
 def multiply(a: Matrix, a_transposed: bool, b: Panel, c: Matrix, accumulate: bool) -> None:
-    """c = a b, or c += a b, in float32. The rows of c must have room for whole vectors."""
+    """c = a b, or c += a b. The rows of c must have room for whole vectors.
+
+    Both operands have the dtype of a, whose size is counted in lanes.
+    """
     depth = a.rows if a_transposed else a.columns
     row_stride, depth_stride = (4, a.stride) if a_transposed else (a.stride, 4)
     tiles = ceil_div(c.rows, ROWS)
@@ -258,9 +288,11 @@ def multiply(a: Matrix, a_transposed: bool, b: Panel, c: Matrix, accumulate: boo
                 c=address_of(c, row, column),
                 c_stride=c.stride,
                 accumulate=int(accumulate),
-                operands=FLOAT32,
+                operands=a.dtype,
+                b_transposed=0,
                 ahead=c.address,
                 ahead_stride=0,
+                ahead_jump=0,
             )
             multiply_tile(tile)
             row += rows

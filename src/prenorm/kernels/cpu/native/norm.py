@@ -3,9 +3,22 @@
 from typing import NamedTuple
 
 from .language import LANES, Vector, inline, separate
-from .matrices import ceil_div, clear, part, read, write
+from .matrices import (
+    Panel,
+    as_panel,
+    ceil_div,
+    clear,
+    copy,
+    get,
+    part,
+    put,
+    read,
+    round_up,
+    view,
+    write,
+)
 from .pointwise import ROWS_A_JOB
-from .records import LAYER_NORM, NORM_ROWS, SCALE_ONLY, Matrix, Norm, NormBackward
+from .records import FLOAT32, LAYER_NORM, NORM_ROWS, SCALE_ONLY, Norm, NormBackward
 from .vectors import first, full, square_root, total, where
 
 
@@ -15,20 +28,36 @@ class Moments(NamedTuple):
     """1 over the deviation."""
 
 
-@separate
-def _moments(x: Matrix, kind: int, eps: float) -> Moments:
+@inline
+def _moments(x: Panel, size: int, kind: int, eps: float) -> Moments:
     """Of one row. The mean comes first, so that a large one costs the variance no digits."""
     if kind == SCALE_ONLY:
         return Moments(0.0, 1.0)
-    sums, squares = full(0), full(0)
-    for column in range(0, x.columns if kind == LAYER_NORM else 0, LANES):
-        sums += read(x, 0, column)
-    mean = total(sums) / x.columns
-    for column in range(0, x.columns, LANES):
-        centred = where(first(x.columns - column), read(x, 0, column) - mean, full(0))
+    sums, squares, others, pairs = full(0), full(0), full(0), size // (2 * LANES) * (2 * LANES)
+    for column in range(0, size if kind == LAYER_NORM else 0, LANES):
+        sums += get(x, 0, column)
+    mean = total(sums) / size
+    for column in range(0, pairs, 2 * LANES):  # two chains of sums run side by side
+        one, other = get(x, 0, column) - mean, get(x, 0, column + LANES) - mean
+        squares, others = squares + one * one, others + other * other
+    for column in range(pairs, size, LANES):
+        centred = where(first(size - column), get(x, 0, column) - mean, full(0))
         squares += centred * centred
-    variance = total(squares) / x.columns
-    return Moments(mean, 1 / square_root(variance + eps))
+    return Moments(mean, 1 / square_root(total(squares + others) / size + eps))
+
+
+@separate
+def normalize(
+    x: Panel, size: int, kind: int, eps: float, weight: Panel, bias: Panel, out: Panel
+) -> None:
+    """One row, from `as_panel`. The result too ends in zeros."""
+    mean, scale = _moments(x, size, kind, eps)
+    for column in range(0, size, LANES):
+        y = (get(x, 0, column) - mean) * scale
+        y = y * get(weight, 0, column) if weight.address else y
+        put(out, 0, column, y + get(bias, 0, column) if bias.address else y)
+    last = (size - 1) // LANES * LANES
+    put(out, 0, last, where(first(size - last), get(out, 0, last), full(0)))
 
 
 @inline
@@ -43,16 +72,17 @@ def norm_jobs(n: Norm, threads: int) -> int:
 
 @separate
 def norm(n: Norm, job: int, threads: int, scratch: int) -> None:
+    size, line = n.size, 4 * round_up(n.size, LANES)
+    weight, bias = as_panel(n.weight, scratch + line), as_panel(n.bias, scratch + 2 * line)
+    direct = n.out.dtype == FLOAT32 and size % LANES == 0
     for row in range(job * ROWS_A_JOB, min((job + 1) * ROWS_A_JOB, n.x.rows)):
-        for run in range(n.x.columns // n.size):
-            x, out = (
-                part(n.x, row, 1, run * n.size, n.size),
-                part(n.out, row, 1, run * n.size, n.size),
-            )
-            mean, scale = _moments(x, n.kind, n.eps)
-            for column in range(0, n.size, LANES):
-                y = _weighted(n, column, (read(x, 0, column) - mean) * scale)
-                write(out, 0, column, y + read(n.bias, 0, column))
+        for run in range(n.x.columns // size):
+            x = as_panel(part(n.x, row, 1, run * size, size), scratch)
+            out = part(n.out, row, 1, run * size, size)
+            y = Panel(out.address if direct else scratch, 0)
+            normalize(x, size, n.kind, n.eps, weight, bias, y)
+            if not direct:
+                copy(view(y, 1, size), out)
 
 
 @inline
@@ -71,7 +101,7 @@ def norm_backward(b: NormBackward, job: int, threads: int, scratch: int) -> None
         for run in range(n.x.columns // n.size):
             left = run * n.size
             x, grad = part(n.x, row, 1, left, n.size), part(n.out, row, 1, left, n.size)
-            mean, scale = _moments(x, n.kind, n.eps)
+            mean, scale = _moments(as_panel(x, scratch), n.size, n.kind, n.eps)
             sums, products = full(0), full(0)
             for column in range(0, n.size, LANES):
                 y, g = (read(x, 0, column) - mean) * scale, read(grad, 0, column)

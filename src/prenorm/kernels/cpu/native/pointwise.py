@@ -19,10 +19,19 @@ from .matrices import (
     round_up,
     view,
     write,
-    write_one,
 )
-from .records import GELU, IDENTITY, ColumnSums, Epilogue, Matrix, Pointwise, Quantize, Regroup
-from .vectors import absolute, full, largest, load_integer, total, where
+from .records import (
+    FLOAT16,
+    FLOAT32,
+    GELU,
+    IDENTITY,
+    ColumnSums,
+    Epilogue,
+    Matrix,
+    Pointwise,
+    Regroup,
+)
+from .vectors import full, load_integer, store, store_bfloat16
 
 ROWS_A_JOB = 8
 _COLUMNS_AT_ONCE = 2048
@@ -52,11 +61,8 @@ def _times_slope(kind: int, at: Matrix, y: Panel) -> None:
 
 
 @separate
-def finish(y: Panel, e: Epilogue, top: int, left: int, rows: int, columns: int) -> None:
-    """Send y through the epilogue, as the block of its matrices that starts at (top, left).
-
-    Each stage is a tight loop of its own over y, which stays in the L1 cache.
-    """
+def _finish_in_stages(y: Panel, e: Epilogue, top: int, left: int, rows: int, columns: int) -> None:
+    """Each stage is a tight loop of its own over y, which stays in the L1 cache."""
     values = view(y, rows, columns)
     if e.bias.address:
         add_into(Matrix(address_of(e.bias, 0, left), rows, columns, 0, e.bias.dtype), values)
@@ -80,6 +86,51 @@ def finish(y: Panel, e: Epilogue, top: int, left: int, rows: int, columns: int) 
 
 
 @inline
+def _one_pass(y: Panel, bias: Panel, kind: int, residual: Panel, out: Matrix) -> None:
+    for row in range(out.rows):
+        place = out.address + row * out.stride
+        for column in range(0, out.columns, LANES):
+            x = get(y, row, column) + get(bias, 0, column) if bias.address else get(y, row, column)
+            if kind != IDENTITY:
+                x = activate(kind, x)
+            elif residual.address:
+                x += get(residual, row, column)
+            if out.dtype == FLOAT32:
+                store(place + 4 * column, x)
+            else:
+                store_bfloat16(place + 2 * column, x)
+
+
+@separate
+def _finish_at_once(y: Panel, bias: Panel, kind: int, residual: Panel, out: Matrix) -> None:
+    """The usual kinds are constants in a loop of their own."""
+    if kind == IDENTITY:
+        _one_pass(y, bias, IDENTITY, residual, out)
+    elif kind == GELU:
+        _one_pass(y, bias, GELU, residual, out)
+    else:
+        _one_pass(y, bias, kind, residual, out)
+
+
+@inline
+def finish(y: Panel, e: Epilogue, top: int, left: int, rows: int, columns: int) -> None:
+    """Send y through the epilogue, as the block of its matrices that starts at (top, left)."""
+    rare = e.preactivation.address or e.slope_at.address or e.factor.address or e.dropout.p != 0
+    odd = e.bias.dtype != FLOAT32 or e.residual.dtype != FLOAT32 or e.out.dtype == FLOAT16
+    both = e.activation != IDENTITY and e.residual.address != 0
+    done = 0 if rare or odd or both else columns // LANES * LANES
+    if done:
+        bias = Panel(e.bias.address + 4 * left if e.bias.address else 0, 0)
+        residual = address_of(e.residual, top, left) if e.residual.address else 0
+        out = Matrix(address_of(e.out, top, left), rows, done, e.out.stride, e.out.dtype)
+        _finish_at_once(y, bias, e.activation, Panel(residual, e.residual.stride), out)
+    if done < columns:
+        _finish_in_stages(
+            Panel(y.address + 4 * done, y.stride), e, top, left + done, rows, columns - done
+        )
+
+
+@inline
 def pointwise_jobs(p: Pointwise, threads: int) -> int:
     return ceil_div(p.epilogue.out.rows, ROWS_A_JOB)
 
@@ -92,24 +143,6 @@ def pointwise(p: Pointwise, job: int, threads: int, scratch: int) -> None:
             columns = min(_COLUMNS_AT_ONCE, out.columns - left)
             copy(part(p.x, row, 1, left, columns), view(y, 1, round_up(columns, LANES)))
             finish(y, p.epilogue, row, left, 1, columns)
-
-
-@inline
-def quantize_jobs(q: Quantize, threads: int) -> int:
-    return ceil_div(q.x.rows, ROWS_A_JOB)
-
-
-@separate
-def quantize(q: Quantize, job: int, threads: int, scratch: int) -> None:
-    for row in range(job * ROWS_A_JOB, min((job + 1) * ROWS_A_JOB, q.x.rows)):
-        peak, poison = full(1e-35), full(0)
-        for column in range(0, q.x.columns, LANES):
-            size = absolute(read(q.x, row, column))
-            peak, poison = where(size > peak, size, peak), poison + size * 0.0
-        step = largest(peak) / 127
-        for column in range(0, q.out.columns, LANES):
-            write(q.out, row, column, read(q.x, row, column) * (1 / step) + 128.0)
-        write_one(q.scales, row, 0, step + total(poison))  # NaN if the row is not finite
 
 
 _SUMMED_AT_ONCE = 64  # rows; one running sum over thousands would lose digits

@@ -1,8 +1,7 @@
-"""The matrix product of the linear layers and of both their gradients.
+"""The matrix product for the gradients of a linear layer, and for a weight that must be converted.
 
 A job is a block of the result. It copies its columns of B into panels that stay in the L2 cache,
-and runs the rows of A past them. So a weight is read where it lies, and nothing is kept.
-Sums are taken in the same order however the work is shared out.
+and runs the rows of A past them. Sums are taken in the same order however the work is shared out.
 """
 
 from typing import NamedTuple
@@ -13,25 +12,20 @@ from .matrices import (
     below,
     ceil_div,
     copy,
-    get,
     itemsize,
+    pair_rows,
     part,
     prefetch_rows,
-    put,
-    read,
-    read_one,
     round_up,
     tile_height,
     transpose,
     view,
 )
 from .pointwise import finish
-from .records import BYTE, FLOAT32, PRODUCT_BYTES, Matrix, Product
-from .tiles import COLUMNS, ROWS, Tile, multiply_tile
-from .vectors import integer_difference, pair_bfloat16
+from .records import FLOAT32, PRODUCT_BYTES, Matrix, Product
+from .tiles import COLUMNS, ROWS, RUN, Tile, multiply_tile
 
 # Depths are in lanes of 32 bits. Measured on a Zen 5: 48 KiB of L1 cache, and 1 MiB of L2.
-RUN = 128  # the depth of one running sum: a longer one would lose digits
 STRIP = 4 * ROWS  # rows of A that pass one run of a panel while it is in L1
 DEPTH, WIDTH = 768, 128  # of the panels in L2, if they take in the whole depth
 CHUNK, WIDE, HEIGHT = 384, 256, 384  # if they do not; and the rows whose sums are then held
@@ -88,14 +82,11 @@ def product_jobs(p: Product, threads: int) -> int:
 
 @separate
 def _copy_rows(source: Matrix, operands: int, target: Panel, lanes: int, columns: int) -> None:
-    """For an operand whose rows run along the depth. In bf16, two rows share one of lanes."""
+    """For an operand whose rows run along the depth."""
     if operands == FLOAT32:
         copy(source, view(target, lanes, columns))
-        return
-    for row in range(lanes):
-        for column in range(0, columns, LANES):
-            pairs = pair_bfloat16(read(source, 2 * row, column), read(source, 2 * row + 1, column))
-            put(target, row, column, pairs)
+    else:
+        pair_rows(source, target)
 
 
 @separate
@@ -107,15 +98,6 @@ def _as_lanes(source: Matrix, operands: int, lanes: int, spare: int) -> Matrix:
     stride = 4 * round_up(lanes, LANES) + 64
     copy(source, Matrix(spare, source.rows, columns, stride, operands))
     return Matrix(spare, source.rows, lanes, stride, FLOAT32)
-
-
-@separate
-def _dequantize(p: Product, sums: Panel, top: int, left: int, rows: int, columns: int) -> None:
-    for column in range(0, columns, LANES):
-        step, offset = read(p.b_scales, 0, left + column), read(p.b_scales, 1, left + column)
-        for row in range(rows):
-            exact = integer_difference(get(sums, row, column), offset)
-            put(sums, row, column, exact * step * read_one(p.a_scales, top + row, 0))
 
 
 class Block(NamedTuple):
@@ -140,12 +122,8 @@ def _part_of_a(p: Product, block: Block, top: int, rows: int) -> Matrix:
 
 @inline
 def _part_of_b(p: Product, block: Block, left: int, columns: int) -> Matrix:
-    """If it is packed, `left` starts a panel, and that alone is taken."""
     per_lane = 4 // itemsize(p.operands)
     first, count = block.start * per_lane, block.lanes * per_lane
-    if p.b_packed:
-        top = left // COLUMNS * ceil_div(_depth(p), per_lane) + block.start
-        return part(p.b, top, block.lanes, 0, COLUMNS)
     if p.b_transposed:
         return part(p.b, left, columns, first, count)
     return part(p.b, first, count, left, columns)
@@ -198,8 +176,7 @@ def _multiply_strip(
         ahead_stride = min(128, ceil_div(next_b.rows * next_b.stride, steps))
     for panel in range(panels):
         b = below(packed, panel * lanes)
-        if p.b_packed:
-            b = Panel(_part_of_b(p, block, block.left + panel * COLUMNS, 0).address, b.stride)
+        ahead = ahead if ahead_stride else b.address
         vectors = ceil_div(min(COLUMNS, block.columns - panel * COLUMNS), LANES)
         for piece in range(runs):
             k, row = piece * RUN, 0
@@ -221,8 +198,10 @@ def _multiply_strip(
                     c_stride=sums.stride,
                     accumulate=block.start + k,
                     operands=p.operands,
-                    ahead=ahead if ahead_stride else b.address,
+                    b_transposed=0,
+                    ahead=ahead,
                     ahead_stride=ahead_stride,
+                    ahead_jump=8 * ahead_stride,
                 )
                 multiply_tile(tile)
                 row, done, ahead = row + tile.rows, done + 1, ahead + tile.depth * ahead_stride
@@ -234,8 +213,7 @@ def _multiply_block(p: Product, block: Block, after: Block, last: bool, scratch:
     packed, spare = Panel(scratch, 4 * COLUMNS), scratch + PRODUCT_BYTES // 3
     staged = Panel(spare, 4 * round_up(block.rows, LANES) + 64)
     all_sums = Panel(spare + PRODUCT_BYTES // 3, 4 * round_up(block.columns, COLUMNS) + 64)
-    if not p.b_packed:
-        _pack_b(p, block, packed, spare)
+    _pack_b(p, block, packed, spare)
     if p.a_transposed:
         source = _part_of_a(p, block, block.top, block.rows)
         _copy_rows(source, p.operands, staged, block.lanes, round_up(block.rows, LANES))
@@ -263,8 +241,6 @@ def _multiply_block(p: Product, block: Block, after: Block, last: bool, scratch:
             part(operand, top, rows, block.left, block.columns),
         )
         _multiply_strip(p, block, a, packed, sums, fetch)
-        if last and p.operands == BYTE:
-            _dequantize(p, sums, top, block.left, rows, block.columns)
         if last:
             finish(sums, p.epilogue, top, block.left, rows, block.columns)
 

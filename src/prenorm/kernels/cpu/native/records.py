@@ -57,23 +57,9 @@ class Product(NamedTuple):
     b: Matrix
     epilogue: Epilogue
     operands: int = FLOAT32
-    """The dtype in which they are multiplied: FLOAT32, BFLOAT16 or BYTE."""
+    """The dtype in which they are multiplied: FLOAT32 or BFLOAT16."""
     a_transposed: int = False
     b_transposed: int = False
-    b_packed: int = False
-    """Whether b is in panels already, one under the other."""
-    a_scales: Matrix = Matrix()
-    """For bytes: the value of one step in each row of a."""
-    b_scales: Matrix = Matrix()
-    """For bytes: that of each column of b; under it, as int32, what a's zero point adds to it."""
-
-
-class Quantize(NamedTuple):
-    """Each row of x as bytes around 128, and the value of one step."""
-
-    x: Matrix
-    out: Matrix
-    scales: Matrix
 
 
 class ColumnSums(NamedTuple):
@@ -82,15 +68,30 @@ class ColumnSums(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """weight * normalize(x) + bias, over each run of `size` columns."""
+    """weight * normalize(x) + bias, over each run of `size` columns. The default is no norm."""
+
+    x: Matrix = Matrix()
+    out: Matrix = Matrix()
+    weight: Matrix = Matrix()
+    bias: Matrix = Matrix()
+    size: int = 0
+    kind: int = LAYER_NORM
+    eps: float = 0.0
+
+
+class Linear(NamedTuple):
+    """epilogue(norm(x) weight^T)."""
 
     x: Matrix
-    out: Matrix
     weight: Matrix
-    bias: Matrix
-    size: int
-    kind: int
-    eps: float
+    """In the dtype of the operands, and in whole lanes."""
+    epilogue: Epilogue
+    operands: int
+    """FLOAT32, BFLOAT16 or, if it is packed, BYTE."""
+    packed: int
+    """Whether the weight is in the tile's own panels, one under the other."""
+    norm: Norm = Norm()
+    """Over whole rows. Its `out` may be absent."""
 
 
 class NormBackward(NamedTuple):
@@ -158,7 +159,10 @@ class Attention(NamedTuple):
     v: Matrix
     out: Matrix
     statistics: Matrix
-    """For each query and head: the largest score, and 1 over the sum of exp(score - largest)."""
+    """For each query and head: the largest score, and 1 over the sum of exp(score - largest).
+
+    It may be absent.
+    """
     queries: Tokens
     keys: Tokens
     heads: int
@@ -172,6 +176,8 @@ class Attention(NamedTuple):
     position_bias: Matrix
     """(H, 2 T - 1): entry `T - 1 + query - key`."""
     dropout: Dropout
+    operands: int
+    """The dtype of its two products. The backward pass knows FLOAT32 alone."""
 
 
 class AttentionMaps(NamedTuple):
@@ -199,7 +205,7 @@ class AttentionBackward(NamedTuple):
 
 
 KERNELS = (
-    *(Product, Pointwise, Quantize, ColumnSums, Norm, NormBackward, Regroup, Rotary),
+    *(Linear, Product, Pointwise, ColumnSums, Norm, NormBackward, Regroup, Rotary),
     *(Attention, AttentionMaps, AttentionDeltas, AttentionBackward),
 )
 
@@ -226,7 +232,22 @@ class Launch(NamedTuple):
 
 RECORD_BYTES = 2048  # at the start of a thread's scratch memory, for the record of the current step
 PRODUCT_BYTES = 3 << 19
+MOST_TOKENS = 192  # in one job of a linear layer
 
 
-def attention_bytes(head_size: int) -> int:
-    return 4 * ((head_size + 32) * 2048 + (1 << 15))
+def line_bytes(columns: int) -> int:
+    """Room for a row of float32 in whole cache lines, and one more against conflicts of sets."""
+    return (columns + 31) // 16 * 64
+
+
+def scratch_bytes(record: object) -> int:
+    """What one thread needs for a step."""
+    if isinstance(record, Linear):  # a block of tokens, and the same transposed
+        return PRODUCT_BYTES + 132 * line_bytes(record.x.columns)
+    if isinstance(record, Norm):
+        return 4 * line_bytes(record.size)
+    if isinstance(record, Attention):
+        return 4 * ((record.head_size + 32) * 2048 + (1 << 15))
+    if isinstance(record, (NormBackward, AttentionMaps, AttentionDeltas, AttentionBackward)):
+        return scratch_bytes(record[0])
+    return PRODUCT_BYTES

@@ -13,10 +13,13 @@ from .matrices import (
     Panel,
     add_into,
     below,
+    ceil_div,
     clear,
     copy,
     get,
+    itemsize,
     multiply,
+    pair_rows,
     part,
     put,
     read,
@@ -27,7 +30,7 @@ from .matrices import (
     view,
     write_one,
 )
-from .records import FAR, Attention, Maps, Matrix, Planes, Tokens
+from .records import FAR, FLOAT32, Attention, Maps, Matrix, Planes, Tokens
 from .tiles import COLUMNS
 from .vectors import full, load_integer, where
 
@@ -226,9 +229,17 @@ def compute_probabilities(
 
 
 @inline
+def load_scaled(a: Attention, queries: Span, head: int, q: Panel) -> None:
+    """For `compute_scores`."""
+    load_transposed(a.q, queries, head, a.head_size, a.scale, q)
+    if a.operands != FLOAT32:
+        pair_rows(view(q, a.head_size, lanes_of(queries)), q)
+
+
+@inline
 def load_queries(a: Attention, queries: Span, head: int, q: Panel) -> None:
     """For `compute_probabilities`."""
-    load_transposed(a.q, queries, head, a.head_size, a.scale, q)
+    load_scaled(a, queries, head, q)
     load_transposed(a.statistics, queries, head, 2, 1.0, below(q, a.head_size))
 
 
@@ -237,6 +248,15 @@ def load_rows(m: Matrix, span: Span, head: int, size: int, to: Panel) -> Matrix:
     """One head of these rows, close together and in float32."""
     copy(head_of(m, span, head, size), view(to, span.size, round_up(size, LANES)))
     return view(to, span.size, size)
+
+
+@inline
+def load_keys(a: Attention, keys: Span, head: int, to: Panel) -> Matrix:
+    """For `compute_scores`: those that this query head reads, in the dtype of the products."""
+    size, source = a.head_size, head_of(a.k, keys, head // a.group, a.head_size)
+    copy(source, Matrix(to.address, keys.size, round_up(size, LANES), to.stride, a.operands))
+    lanes = ceil_div(size * itemsize(a.operands), 4)
+    return Matrix(to.address, keys.size, lanes, to.stride, a.operands)
 
 
 @inline

@@ -8,7 +8,7 @@ done, not when all threads have come: so the result is right however many thread
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import attention, norm, pointwise, product, records, rotary
+from . import attention, linear, norm, pointwise, product, records, rotary
 from . import attention_backward as backward
 from .language import Builder, implement, inline, llvm_type, numba_type, separate
 from .records import RECORD_BYTES, Launch
@@ -93,9 +93,9 @@ def _runner(
     return run
 
 
+_linear = _runner(records.Linear, linear.linear_jobs, linear.linear)
 _product = _runner(records.Product, product.product_jobs, product.product)
 _pointwise = _runner(records.Pointwise, pointwise.pointwise_jobs, pointwise.pointwise)
-_quantize = _runner(records.Quantize, pointwise.quantize_jobs, pointwise.quantize)
 _column_sums = _runner(records.ColumnSums, pointwise.column_sums_jobs, pointwise.column_sums)
 _regroup = _runner(records.Regroup, pointwise.regroup_jobs, pointwise.regroup)
 _norm = _runner(records.Norm, norm.norm_jobs, norm.norm)
@@ -124,9 +124,9 @@ def work(address: int) -> None:
         row += 40
         counters = launch.counters + 8 * count
         step = Step(number, counters, launch.counter_stride, thread, launch.threads, scratch)
+        _linear(step)
         _product(step)
         _pointwise(step)
-        _quantize(step)
         _column_sums(step)
         _regroup(step)
         _norm(step)

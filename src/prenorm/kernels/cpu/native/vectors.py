@@ -61,6 +61,19 @@ def broadcast(b: Builder, scalar: Any) -> Any:
     return b.shuffle_vector(b.insert_element(kind(None), scalar, I32(0)), kind(None), INTS(None))
 
 
+def fetch_first(b: Builder, address: Any, count: Any) -> Any:
+    """A vector of which only the first lanes are read. The rest are zeros."""
+    arguments = b.inttoptr(address, F32.as_pointer()), I32(1), first(b, count), FLOATS(None)
+    return call(b, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *arguments)
+
+
+def swap_blocks(b: Builder, x: Any, y: Any, size: int) -> tuple[Any, Any]:
+    """The odd blocks of `size` lanes in x change places with the even ones in y."""
+    upper = INTS([LANES + lane - size if lane & size else lane for lane in range(LANES)])
+    lower = INTS([LANES + lane if lane & size else lane + size for lane in range(LANES)])
+    return b.shuffle_vector(x, y, upper), b.shuffle_vector(x, y, lower)
+
+
 def _ints(value: int) -> Any:
     return INTS([value] * LANES)
 
@@ -146,12 +159,6 @@ def power_of_two(b: Builder, rounded: Vector) -> Vector:
 
 
 @primitive
-def integer_difference(b: Builder, x: Vector, y: Vector) -> Vector:
-    """x - y, where the lanes of both hold int32."""
-    return b.sitofp(b.sub(b.bitcast(x, INTS), b.bitcast(y, INTS)), FLOATS)
-
-
-@primitive
 def hash_passes(b: Builder, key: Integer, counter: Integer, threshold: Integer) -> Mask:
     """For `counter` and the numbers after it: whether each one's hash reaches the threshold."""
     x = b.add(broadcast(b, b.trunc(counter, I32)), INTS(list(range(LANES))))
@@ -199,6 +206,11 @@ def store_bfloat16(b: Builder, address: Integer, x: Vector) -> None:
 @primitive
 def pair_bfloat16(b: Builder, low: Vector, high: Vector) -> Vector:
     """Two bf16 numbers in each lane."""
+    if TARGET.multiplies_bfloat16:
+        name, words = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(I16, 32)
+        both = b.bitcast(call(b, name, ir.VectorType(BFloat16(), 32), high, low), words)
+        order = ir.VectorType(I32, 32)([word // 2 + word % 2 * 16 for word in range(32)])
+        return b.bitcast(b.shuffle_vector(both, both, order), FLOATS)
     high = b.shl(_round_to_bfloat16(b, high), _ints(16))
     return b.bitcast(b.or_(_round_to_bfloat16(b, low), high), FLOATS)
 
@@ -279,17 +291,28 @@ def stack_square(b: Builder) -> Integer:
 
 @primitive
 def transpose_square(
-    b: Builder, source: Integer, source_stride: Integer, target: Integer, stride: Integer
+    b: Builder,
+    source: Integer,
+    source_stride: Integer,
+    last: Integer,
+    target: Integer,
+    stride: Integer,
 ) -> None:
-    """LANES x LANES lanes of 32 bits. Each round swaps the blocks beside the diagonal."""
-    rows = [fetch(b, b.add(source, b.mul(source_stride, I64(i))), FLOATS) for i in range(LANES)]
+    """LANES x LANES lanes of 32 bits, of which rows after the `last` are taken as zeros.
+
+    Each round swaps the blocks beside the diagonal.
+    """
+    zeros = b.ptrtoint(
+        cgutils.global_constant(b, b.module.get_unique_name("zeros"), FLOATS(None)), I64
+    )
+    places = [b.add(source, b.mul(source_stride, I64(i))) for i in range(LANES)]
+    rows = [
+        fetch(b, b.select(b.icmp_signed("<", last, I64(i)), zeros, place), FLOATS)
+        for i, place in enumerate(places)
+    ]
     for size in (1 << level for level in range(LANES.bit_length() - 1)):
-        upper = INTS([LANES + lane - size if lane & size else lane for lane in range(LANES)])
-        lower = INTS([LANES + lane if lane & size else lane + size for lane in range(LANES)])
-        rows = [
-            b.shuffle_vector(rows[i & ~size], rows[i | size], lower if i & size else upper)
-            for i in range(LANES)
-        ]
+        for i in (i for i in range(LANES) if not i & size):
+            rows[i], rows[i + size] = swap_blocks(b, rows[i], rows[i + size], size)
     for i, row in enumerate(rows):
         deposit(b, b.add(target, b.mul(stride, I64(i))), row)
 

@@ -37,6 +37,7 @@ def record_attention(
     window = attention.window
     keys = PADDED if layout.indices is None else PACKED
     q = recorder.regroup(q, keys if layout.skip_padding else PADDED)
+    rounds = recorder.rounds and _HAS_BFLOAT16 and not attention.dropout_p
     before, after = (window.before, window.after) if window else (None, None)
     options = graph.Attend(
         heads=attention.heads,
@@ -46,7 +47,7 @@ def record_attention(
         after=records.FAR if after is None else min(after, records.FAR),
         dropout_p=attention.dropout_p or 0.0,
         all_real=layout.indices is None,
-        operands=records.BFLOAT16 if recorder.rounds and _HAS_BFLOAT16 else records.FLOAT32,
+        operands=records.BFLOAT16 if rounds else records.FLOAT32,
     )
     mask, table = attention.attn_mask, attention.position_bias
     inputs = (

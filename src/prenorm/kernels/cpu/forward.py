@@ -74,6 +74,9 @@ class Forward:
             dropout=records.Dropout(self.address(seed), options.dropout_p),
             residual=self.matrix(residual),
         )
+        rough = options.packed and options.operands != FLOAT32
+        if rough and options.activation == records.GELU:
+            epilogue = epilogue._replace(activation=records.ROUGH_GELU)
         source = self.matrix(x)
         if options.gated:
             half = source.columns // 2

@@ -8,6 +8,7 @@ import sys
 
 import llvmlite.binding as llvm
 import numba
+from numba.core import codegen
 
 from . import tiles
 from .language import SEPARATE, TARGET
@@ -18,7 +19,7 @@ _EXTERNAL = {"omp_get_thread_num", "sched_yield", "memcpy", "memset", "memmove"}
 
 def _skip_numbas_machine_code() -> None:
     """It would never be run, and takes half of the time to make."""
-    engine, somewhere = llvm.ExecutionEngine, ctypes.c_int64()
+    engine, somewhere = codegen.JitEngine, ctypes.c_int64()
     engine.finalize_object = lambda _: None
     engine.get_function_address = lambda *_: ctypes.addressof(somewhere)
     engine.get_global_value_address = engine.get_function_address

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .language import Vector, inline
-from .records import GELU, GELU_TANH, RELU, SILU, Dropout
+from .records import GELU, GELU_TANH, RELU, ROUGH_GELU, SILU, Dropout
 from .vectors import ROUNDER, absolute, full, hash_passes, load_integer, power_of_two, where
 
 _LOG_2_HIGH = 355 / 512  # so few bits that its multiples are exact
@@ -22,6 +22,26 @@ def exp(x: Vector) -> Vector:
     p = ((r * 0.001381453144 + 0.008368713068) * r + 0.04166838867) * r + 0.1666652067
     p = ((p * r + 0.4999999345) * r + 1.0) * r + 1.0
     return where(x < -87.0, full(0), p * power_of_two(rounded))
+
+
+@inline
+def rough_exp(x: Vector) -> Vector:
+    """For x <= 0 and a result in bf16: good to 1e-4."""
+    x = where(x < -127 / _LOG2_E, full(-127 / _LOG2_E), x)  # 2^-127 comes out as 0
+    rounded = x * _LOG2_E + (ROUNDER + 127)
+    r = x * _LOG2_E - (rounded - (ROUNDER + 127))
+    return (((r * 0.05500898 + 0.24221097) * r + 0.69328292) * r + 1.0) * power_of_two(rounded)
+
+
+@inline
+def _rough_gelu(x: Vector) -> Vector:
+    """For a result in bf16. Good to 1.3e-4, with a minimax fit of the CDF from -4 to 4."""
+    x = where(x < -4.0, full(-4), x)
+    t = where(x > 4.0, full(4), x)
+    u = t * t
+    p = ((u * -4.37688942e-10 + 5.05082044e-8) * u - 2.30951639e-6) * u + 5.73927444e-5
+    p = (((p * u - 8.827603e-4) * u + 9.03959819e-3) * u - 0.065063784) * u + 0.398186335
+    return x * (p * t + 0.5)
 
 
 @inline
@@ -43,6 +63,8 @@ def _sigmoid(x: Vector) -> Vector:
 def activate(kind: int, x: Vector) -> Vector:
     if kind == GELU:
         return x * _normal_cdf(x, exp(x * x * -0.5))
+    if kind == ROUGH_GELU:
+        return _rough_gelu(x)
     if kind == RELU:
         return where(x < 0.0, full(0), x)
     # With a tanh, GELU is x times the sigmoid of a cubic.

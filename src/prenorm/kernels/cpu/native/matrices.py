@@ -184,13 +184,19 @@ def as_panel(row: Matrix, spare: int) -> Panel:
 @separate
 def pair_rows(source: Matrix, target: Panel) -> None:
     """As bf16, two rows in one, for an operand whose rows run along the depth. Works in place."""
-    whole = source.columns // LANES * LANES if source.dtype == FLOAT32 else 0
+    whole = source.columns // LANES * LANES
     for row in range(ceil_div(source.rows, 2)):
-        pair, done = Panel(address_of(source, 2 * row, 0), source.stride), 0
-        if 2 * row + 1 < source.rows:
-            done = whole
-            for column in range(0, whole, LANES):
+        pair = Panel(address_of(source, 2 * row, 0), source.stride)
+        done = whole if 2 * row + 1 < source.rows else 0
+        if source.dtype == FLOAT32:
+            for column in range(0, done, LANES):
                 put(target, row, column, pair_bfloat16(get(pair, 0, column), get(pair, 1, column)))
+        elif source.dtype == BFLOAT16:
+            for column in range(0, done, LANES):
+                low, high = pair.address + 2 * column, pair.address + pair.stride + 2 * column
+                put(target, row, column, pair_bfloat16(load_bfloat16(low), load_bfloat16(high)))
+        else:
+            done = 0
         for column in range(done, source.columns, LANES):
             low, high = read(source, 2 * row, column), read(source, 2 * row + 1, column)
             put(target, row, column, pair_bfloat16(low, high))

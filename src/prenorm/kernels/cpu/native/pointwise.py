@@ -25,6 +25,7 @@ from .records import (
     FLOAT32,
     GELU,
     IDENTITY,
+    ROUGH_GELU,
     ColumnSums,
     Epilogue,
     Matrix,
@@ -108,6 +109,8 @@ def _finish_at_once(y: Panel, bias: Panel, kind: int, residual: Panel, out: Matr
         _one_pass(y, bias, IDENTITY, residual, out)
     elif kind == GELU:
         _one_pass(y, bias, GELU, residual, out)
+    elif kind == ROUGH_GELU:
+        _one_pass(y, bias, ROUGH_GELU, residual, out)
     else:
         _one_pass(y, bias, kind, residual, out)
 

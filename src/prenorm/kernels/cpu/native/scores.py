@@ -260,6 +260,16 @@ def load_keys(a: Attention, keys: Span, head: int, to: Panel) -> Matrix:
 
 
 @inline
+def load_values(a: Attention, keys: Span, head: int, to: Panel) -> Matrix:
+    """Likewise. In bf16, two keys share a row."""
+    source = head_of(a.v, keys, head // a.group, a.head_size)
+    if a.operands == FLOAT32:
+        return load_rows(a.v, keys, head // a.group, a.head_size, to)
+    pair_rows(source, to)
+    return Matrix(to.address, ceil_div(keys.size, 2), a.head_size, to.stride, a.operands)
+
+
+@inline
 def rows_panel(address: int, size: int) -> Panel:
     """For `load_rows`."""
     return Panel(address, 4 * round_up(size, LANES))

@@ -67,7 +67,16 @@ def random_case(rng):
     lengths = [rng.randint(0, length) for _ in range(batch)]
     mask = rng.choice([None, *(mask_of(lengths, length, s) for s in ("right", "left", "holes"))])
     options = {
-        "need_weights": rng.choice([True, False, Select(heads=[-1, 0], average_heads=bias)]),
+        "need_weights": rng.choice(
+            [
+                True,
+                False,
+                *(
+                    Select(heads=[-1, 0], rows=rows, average_heads=bias)
+                    for rows in (None, [-1, 0, length // 2])
+                ),
+            ]
+        ),
         "attn_mask": torch.rand(length, length) < 0.2 if rng.random() < 0.3 else None,
         "attn_bias": torch.randn(batch, 1, length, length) if rng.random() < 0.3 else None,
     }

@@ -30,7 +30,18 @@ def assert_right(module, x, mask=None, **options):
     return out
 
 
-@pytest.mark.parametrize("asked", [False, True, Select(layers=[0], heads=[1])], ids=str)
+def biased():
+    encoder, bias = Encoder(3, 16, 2, 32), prenorm.RelativeBias(2)
+    for block, own in zip(encoder.blocks, (bias, prenorm.ALiBi(2), bias), strict=True):
+        block.attn.position_bias = own
+    return shaken(encoder)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [False, True, Select(layers=[0], heads=[1]), Select(rows=[-1, 0], average_heads=True)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     "build",
     [
@@ -38,6 +49,7 @@ def assert_right(module, x, mask=None, **options):
         lambda: TransformerBlock(16, 2, 32),
         variant,
         lambda: prenorm.freeze(variant()),
+        biased,
     ],
 )
 def test_any_later_shape_is_one_native_call_and_no_python(build, asked, monkeypatch):
@@ -50,6 +62,28 @@ def test_any_later_shape_is_one_native_call_and_no_python(build, asked, monkeypa
     for each, expected in zip(inputs, outputs, strict=True):
         assert torch.equal(module(*each, need_weights=asked)[0], expected)
     assert len(launches) == len(inputs)
+
+
+def test_a_jagged_input_is_replayed(monkeypatch):
+    encoder = biased().eval()
+    for lengths in ([3, 1], [70, 0, 9]):
+        x = torch.nested.nested_tensor([torch.randn(n, 16) for n in lengths], layout=torch.jagged)
+        found, maps = encoder(x, need_weights=True)
+        monkeypatch.setattr(Encoder, "compute", None)
+    monkeypatch.undo()
+    with prenorm.reference():
+        expected, expected_maps = encoder(x, need_weights=True)
+    assert found.shape == x.shape
+    assert_all_close([found.values(), *maps], [expected.values(), *expected_maps])
+
+
+def test_a_replay_reads_the_position_bias_and_checks_the_rows():
+    encoder, x, asked = biased().eval(), torch.randn(1, 9, 16), Select(rows=[5])
+    before = assert_right(encoder, x, need_weights=asked)
+    encoder.blocks[0].attn.position_bias.weight.data.mul_(9)
+    assert not torch.allclose(assert_right(encoder, x, need_weights=asked), before, atol=1e-3)
+    with pytest.raises(IndexError, match="5 is not in the range of rows"):
+        encoder(x[:, :5], need_weights=asked)
 
 
 class Doubled(nn.Linear):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from prenorm.kernels.attention import AttentionSpec
-from prenorm.kernels.backend import Stream
+from prenorm.kernels.backend import ByLength, Stream
 from prenorm.layer import Layer
 from prenorm.maps.selection import Select, resolve
 from prenorm.parts import Device, Rotary
@@ -151,15 +151,9 @@ class MultiHeadSelfAttention(Layer):
     def _bias_by_distance(self, call: Call) -> Tensor | None:
         if self.position_bias is None:
             return None
-        length, dtype = call.layout.length, torch.promote_types(call.dtype, torch.float32)
-        distances = torch.arange(-length, length, dtype=dtype, device=call.backend.device)[1:]
-        table: Tensor = self.position_bias(distances)
-        if table.shape != (self.num_heads, distances.shape[0]):
-            raise ValueError(
-                f"position_bias must turn {distances.shape[0]} distances into (heads, distances) "
-                f"= {(self.num_heads, distances.shape[0])}; got {(*table.shape,)}"
-            )
-        return table
+        dtype = torch.promote_types(call.dtype, torch.float32)
+        arguments = self.position_bias, self.num_heads, dtype, call.backend.device
+        return call.backend.by_length(ByLength(_bias_table, arguments))
 
     def extra_repr(self) -> str:
         names = "num_heads", "num_kv_heads", "head_size", "scale", "dropout", "window"
@@ -171,3 +165,16 @@ class MultiHeadSelfAttention(Layer):
         for name in ("num_kv_heads", "head_size", "scale", "q_norm", "k_norm", "position_bias"):
             if not hasattr(self, name):  # pickled by 0.1.0
                 setattr(self, name, None)
+
+
+def _bias_table(
+    bias: nn.Module, heads: int, dtype: torch.dtype, device: torch.device, length: int
+) -> Tensor:
+    distances = torch.arange(-length, length, dtype=dtype, device=device)[1:]
+    table: Tensor = bias(distances)
+    if table.shape != (heads, distances.shape[0]):
+        raise ValueError(
+            f"position_bias must turn {distances.shape[0]} distances into (heads, distances) "
+            f"= {(heads, distances.shape[0])}; got {(*table.shape,)}"
+        )
+    return table

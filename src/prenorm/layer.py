@@ -38,16 +38,18 @@ class Layer(nn.Module):
         )
         memory = replay.memory_of(self) if may_replay else None
         call = self._start(x, padding_mask, skip_padding, request, surveyed=memory is not None)
-        stream = call.enter(x, self._normalizes_first)
+        x = call.clean(x, self._normalizes_first)
 
-        def compute() -> list[Tensor | None]:
-            out, maps = self.compute(stream, call)
-            return [call.leave(out), *map(call.maps, maps if isinstance(maps, list) else [maps])]
+        def compute() -> list[Any]:
+            out, maps = self.compute(call.start(x), call)
+            return [call.finish(out), *map(call.maps, maps if isinstance(maps, list) else [maps])]
 
         if not (may_replay and isinstance(call.backend, Cpu)) or call.route.why_padded:
-            return compute()
-        memory = memory or replay.Memory(self)
-        return call.backend.replay(memory, request.need_weights, stream, compute)
+            out, *maps = compute()
+        else:
+            memory = memory or replay.Memory(self)
+            out, *maps = call.backend.replay(memory, request.need_weights, x, compute)
+        return [call.wrap(out), *maps]
 
     def _start(
         self,

@@ -1,7 +1,7 @@
 """The interface of a back end, written on PyTorch's own operators. The others refine it."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,16 @@ class Stream(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def __add__(self, other: Any, /) -> "Stream": ...
+
+
+class ByLength(NamedTuple):
+    """`function(*arguments, length)`: a tensor that depends on nothing else of a call."""
+
+    function: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+
+    def make(self, length: int) -> Tensor:
+        return self.function(*self.arguments, length)
 
 
 class Backend:
@@ -66,9 +76,13 @@ class Backend:
         """The stream -> (B, T, D)."""
         return self.layout.unpack(self.materialize(x))
 
-    def finish(self, x: Stream) -> Tensor:
-        """`unpack`, for the result of a call: nothing else but its maps is read after it."""
-        return self.unpack(x)
+    def finish(self, x: Stream, unpack: bool) -> Tensor:
+        """The result of a call: nothing else but its maps is read after it."""
+        return self.unpack(x) if unpack else self.materialize(x)
+
+    def by_length(self, table: ByLength) -> Tensor:
+        """Make it for this call."""
+        return table.make(self.layout.length)
 
     def run(self, module: nn.Module, x: Stream) -> Stream:
         """`module(x)`, for a token-wise module that may be inlined."""

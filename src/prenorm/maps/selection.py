@@ -47,6 +47,8 @@ class MapSlice(NamedTuple):
     heads: list[int] | None = None
     rows: list[int] | None = None
     average: bool = False
+    given_rows: Sequence[int] | None = None
+    """As they came, for a call of another length."""
 
     @property
     def whole(self) -> bool:
@@ -82,7 +84,7 @@ def per_layer(need_weights: bool | Select, count: int) -> list[bool | Select]:
         return [need_weights] * count
     if not isinstance(need_weights, Select):
         raise TypeError(f"need_weights is True, False or a Select; got {need_weights!r}")
-    layers = _resolve("layers", need_weights.layers, count)
+    layers = resolve_indices("layers", need_weights.layers, count)
     each = Select(None, need_weights.heads, need_weights.rows, need_weights.average_heads)
     if layers is None:
         return [each] * count
@@ -96,9 +98,10 @@ def resolve(need_weights: bool | Select, heads: int, length: int) -> MapSlice | 
     if isinstance(asked, bool):
         return MapSlice() if asked else None
     return MapSlice(
-        _resolve("heads", asked.heads, heads),
-        _resolve("rows", asked.rows, length),
+        resolve_indices("heads", asked.heads, heads),
+        resolve_indices("rows", asked.rows, length),
         asked.average_heads,
+        asked.rows,
     )
 
 
@@ -114,7 +117,7 @@ def _as_indices(name: str, given: Sequence[int] | None) -> tuple[int, ...] | Non
     raise TypeError(f"{name} is a list of integers, such as [0, -1], or None; got {given!r}")
 
 
-def _resolve(name: str, indices: Sequence[int] | None, size: int) -> list[int] | None:
+def resolve_indices(name: str, indices: Sequence[int] | None, size: int) -> list[int] | None:
     if indices is None:
         return None
     for index in indices:

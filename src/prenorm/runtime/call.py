@@ -30,17 +30,27 @@ class Call:
         return Call(self.route._replace(backend=self.backend.restart()), self.request, self.dtype)
 
     def enter(self, x: Tensor, normalized: Callable[[], bool]) -> Stream:
-        """The caller's input -> the stream, with nothing harmful left in its padding.
+        """The caller's input -> the stream."""
+        return self.start(self.clean(x, normalized))
+
+    def clean(self, x: Tensor, normalized: Callable[[], bool]) -> Tensor:
+        """The values of the caller's input, with nothing harmful left in its padding.
 
         Args:
             normalized: tells whether every matmul reads a normalized input.
         """
         layout = self.layout
         if layout.jagged is not None:
-            return self.backend.stream(x.values() if layout.packed else layout.scatter(x.values()))
-        if layout.packed or layout.mask is None or layout.skip_padding:
-            return self.backend.pack(x if layout.packed else layout.zero_padding(x))
-        return self.backend.stream(self._zero_overflowing_padding(x, layout.mask, normalized()))
+            return x.values() if layout.packed else layout.scatter(x.values())
+        if layout.packed or layout.mask is None:
+            return x
+        if layout.skip_padding:
+            return layout.zero_padding(x)
+        return self._zero_overflowing_padding(x, layout.mask, normalized())
+
+    def start(self, x: Tensor) -> Stream:
+        """What `clean` returns -> the stream."""
+        return self.backend.pack(x) if self.layout.jagged is None else self.backend.stream(x)
 
     def _zero_overflowing_padding(self, x: Tensor, mask: Tensor, normalized: bool) -> Tensor:
         """Zero each padded row whose values, or their squares, could overflow.
@@ -59,13 +69,20 @@ class Call:
 
     def leave(self, x: Stream) -> Tensor:
         """The stream -> the caller's output."""
+        return self.wrap(self.finish(x))
+
+    def finish(self, x: Stream) -> Tensor:
+        """The stream -> the values of the caller's output."""
         layout = self.layout
-        if layout.jagged is not None:
-            values = self.backend.materialize(x)
-            values = values if layout.packed else layout.gather(values)
-            return internals.jagged_like(layout.jagged, values)
-        padded = self.backend.finish(x)
-        return padded if layout.packed else layout.zero_padding(padded)
+        out = self.backend.finish(x, unpack=layout.jagged is None)
+        if layout.packed:
+            return out
+        return layout.zero_padding(out) if layout.jagged is None else layout.gather(out)
+
+    def wrap(self, values: Tensor) -> Tensor:
+        """What `finish` returns -> the caller's output."""
+        jagged = self.layout.jagged
+        return values if jagged is None else internals.jagged_like(jagged, values)
 
     def maps(self, weights: Stream | None) -> Tensor | None:
         """The maps of a layer, as the caller gets them."""

@@ -61,7 +61,7 @@ def choose(
     if mask is not None and backend.worth_finding_tokens(x, may_pack=not why_padded):
         layout.find_tokens()
         assert layout.indices is not None
-        if not torch.compiler.is_compiling() and len(layout.indices) == mask.numel():
+        if not torch.compiler.is_compiling() and layout.indices.numel() == mask.numel():
             layout.padding = layout.indices = layout.offsets = None  # all are real
     layout.packed = layout.indices is not None and layout.skip_padding and not why_padded
     return Route(backend(layout, x.device), not global_hooks, why_padded, why_stock)

@@ -1,16 +1,21 @@
 """The CPU's attention kernel: what it refuses, and how it is recorded."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from prenorm.kernels.attention import AttentionSpec, Kernel
+from prenorm.kernels.backend import ByLength
 from prenorm.kernels.cpu import graph, hardware
 from prenorm.kernels.cpu.graph import PACKED, PADDED
 from prenorm.kernels.cpu.native import records
 from prenorm.kernels.cpu.recorder import FLOATS, Promise, Recorder
+from prenorm.maps.selection import resolve_indices
 from prenorm.runtime.layout import Layout
 
 _HAS_BFLOAT16 = bool(hardware.TARGET and hardware.TARGET.multiplies_bfloat16)
+MOST_ROWS = 16  # of the maps, that the kernel takes one by one
 
 
 class Native(Kernel):
@@ -33,7 +38,7 @@ class Native(Kernel):
 def record_attention(
     recorder: Recorder, layout: Layout, q: Promise, k: Promise, v: Promise, attention: AttentionSpec
 ) -> tuple[Promise, Promise | None]:
-    """The output, packed if padding is skipped; and the maps, unless rows are chosen."""
+    """The output, packed if padding is skipped; and the maps, if the kernel takes them."""
     window = attention.window
     keys = PADDED if layout.indices is None else PACKED
     q = recorder.regroup(q, keys if layout.skip_padding else PADDED)
@@ -54,9 +59,7 @@ def record_attention(
         *[recorder.use(x) for x in (q, recorder.regroup(k, keys), recorder.regroup(v, keys))],
         _by_pair(recorder, None if mask is None else mask.to(torch.uint8)),
         _by_pair(recorder, attention.attn_bias),
-        recorder.input(
-            None if table is None else table.flip(1).float(), (attention.heads, "distances")
-        ),
+        None if table is None else _position_bias(recorder, table),
         recorder.seed() if attention.dropout_p else None,
     )
     out = recorder.record(Promise(q.backend, q.lead, q.width, attention.dtype), options, *inputs)
@@ -64,16 +67,45 @@ def record_attention(
 
 
 def _record_maps(recorder: Recorder, out: Promise, attention: AttentionSpec) -> Promise | None:
-    asked, heads = attention.maps, None
-    if asked is None or asked.rows is not None or asked.heads == []:
+    if (asked := attention.maps) is None or asked.heads == []:
         return None
+    heads = rows = None
+    if asked.rows is not None:  # these have no backward pass
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        if not 0 < len(asked.rows) <= MOST_ROWS:
+            return None
+        rows = recorder.input_by_length(ByLength(_rows, (asked.given_rows,)))
     if asked.heads is not None:
-        numbers = torch.tensor(asked.heads, device="cpu")
-        heads = recorder.input_for_length(lambda _: numbers)
+        heads = recorder.input_by_length(ByLength(_numbers, (tuple(asked.heads),)))
     chosen = attention.heads if asked.heads is None else len(asked.heads)
     dtype = torch.float32 if asked.average else attention.dtype  # the mean is summed in place
-    maps = Promise(out.backend, ("batch", 1 if asked.average else chosen), width=0, dtype=dtype)
-    return recorder.record_maps(maps, graph.Show(chosen, asked.average), out.node, heads)
+    lead = "batch", 1 if asked.average else chosen, len(asked.rows) if asked.rows else "length"
+    maps = Promise(out.backend, lead, width=0, dtype=dtype)
+    return recorder.record_maps(maps, graph.Show(chosen, asked.average), out.node, heads, rows)
+
+
+def _numbers(numbers: Sequence[int] | None, length: int) -> Tensor:
+    return torch.tensor(numbers, device="cpu")
+
+
+def _rows(rows: Sequence[int], length: int) -> Tensor:
+    return _numbers(resolve_indices("rows", rows, length), length)
+
+
+def _position_bias(recorder: Recorder, table: Tensor) -> int | None:
+    shape, (made, source) = (table.shape[0], "distances"), recorder.latest_table or (None, None)
+    if made is not table:
+        return recorder.input(_flipped(table), shape)
+    return recorder.input_by_length(ByLength(_flipped_anew, (source,)), shape, _flipped(table))
+
+
+def _flipped(table: Tensor) -> Tensor:
+    return table.flip(1).float().contiguous()
+
+
+def _flipped_anew(table: ByLength, length: int) -> Tensor:
+    return _flipped(table.make(length))
 
 
 def _by_pair(recorder: Recorder, pairs: Tensor | None) -> int | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from prenorm.kernels import reference
 from prenorm.kernels.attention import AttentionSpec, Kernel
-from prenorm.kernels.backend import Backend, Stream
+from prenorm.kernels.backend import Backend, ByLength, Stream
 from prenorm.kernels.cpu.attention import Native, record_attention
 from prenorm.kernels.cpu.graph import PACKED, PADDED, Shape
 from prenorm.kernels.cpu.program import Sizes
@@ -77,31 +77,35 @@ class Cpu(Backend):
             return super().pack(x)
         return self.recorder.regroup(promise, self.lead)
 
-    def finish(self, x: Stream) -> Tensor:
+    def finish(self, x: Stream, unpack: bool) -> Tensor:
         if not isinstance(x, Promise):
-            return super().finish(x)
-        x = self.recorder.regroup(x, PADDED)
+            return super().finish(x, unpack)
+        x = self.recorder.regroup(x, PADDED if unpack else self.lead)
         self.recorder.keep_only(x)
         self.finished = True
         return self.materialize(x)
 
+    def by_length(self, table: ByLength) -> Tensor:
+        made = super().by_length(table)
+        self.recorder.latest_table = made, table
+        return made
+
     def replay(
-        self, memory: Memory, asked: Hashable, x: Stream, compute: Callable[[], list[Tensor | None]]
-    ) -> list[Tensor | None]:
-        """What `compute` returns for the stream x: by a recording, if there is one."""
-        layout, recorder = self.layout, self.recorder
-        if not isinstance(x, Promise) or layout.is_empty() or self._much_padding(x.width):
+        self, memory: Memory, asked: Hashable, x: Tensor, compute: Callable[[], list[Any]]
+    ) -> list[Any]:
+        """What `compute` returns for the input x: by a recording, if there is one."""
+        layout, recorder, width = self.layout, self.recorder, x.shape[-1]
+        if not is_plain(x) or layout.is_empty() or self._much_padding(width):
             return compute()
-        tensor = recorder.inputs[0] if x.tensor is None else x.tensor
-        form = x.width, x.dtype, self.steps.autocast, layout.indices is None, layout.skip_padding
+        form = width, x.dtype, self.steps.autocast, layout.indices is None, layout.skip_padding
         key = asked, form, layout.jagged is None
         if recording := memory.recordings.get(key):
-            return recording.run(tensor, recorder)
+            return recording.run(x, recorder.sizes)
         if key in memory.recordings:
             return compute()
         recorder.history = []
         results = compute()
-        memory.remember(key, tensor, results, recorder)
+        memory.remember(key, x, results, recorder)
         recorder.history = None
         return results
 
@@ -163,7 +167,7 @@ class Cpu(Backend):
         )
         out, maps = record_attention(self.recorder, self.layout, q, k, v, attention)
         out = self.recorder.regroup(out, self.lead)
-        if attention.maps is not None and maps is None:  # a few rows, which the formulas compute
+        if attention.maps is not None and maps is None:  # chosen rows, by the formulas
             queries, keys = (self.materialize(x).to(attention.dtype) for x in (q, k))
             return out, reference.chosen_maps(queries, keys, attention, self.layout)
         if maps is not None and maps.dtype != attention.dtype:

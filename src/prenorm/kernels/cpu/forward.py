@@ -19,12 +19,15 @@ def tokens(lead: Shape) -> records.Tokens:
 
 
 def planes(buffer: Buffer | None) -> Planes:
-    """A buffer of (B or 1, H or 1, T, T)."""
+    """A buffer of (B or 1, H or 1, rows, T)."""
     if buffer is None:
         return Planes()
-    itemsize, (sequences, heads, *_) = DTYPES[buffer.dtype].itemsize, buffer.shape
+    itemsize, (sequences, heads, rows, _) = DTYPES[buffer.dtype].itemsize, buffer.shape
     assert isinstance(heads, int)
-    length, area = size("length"), size("area") * itemsize
+    length, area = (
+        size("length"),
+        (size("area") if rows == "length" else size("length") * rows) * itemsize,
+    )
     first = Matrix(buffer.address, length, length, length * itemsize, buffer.dtype)
     return Planes(first, 0 if sequences == 1 else area * heads, 0 if heads == 1 else area)
 
@@ -144,7 +147,7 @@ class Forward:
         )
 
     def _show(self, index: int, node: Node) -> records.AttentionMaps:
-        source, heads = node.inputs
+        source, heads, rows = node.inputs
         assert source is not None
         options = self.graph.nodes[source].options
         every_pair = options.all_real and options.before == options.after == FAR
@@ -152,7 +155,8 @@ class Forward:
         sparse = self.graph.nodes[source].shape[:-1] == PACKED
         self.buffers[index] = Buffer(node.shape, node.dtype, zeroed, sparse)
         maps = records.Maps(planes(self.buffers[index]), self.address(heads), *node.options)
-        return records.AttentionMaps(self.records[source], maps)
+        count = 0 if rows is None else size(node.shape[2])
+        return records.AttentionMaps(self.records[source], maps, self.address(rows), count)
 
 
 _LOWER = {

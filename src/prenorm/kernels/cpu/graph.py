@@ -75,7 +75,7 @@ class Attend(NamedTuple):
 
 
 class Show(NamedTuple):
-    """Inputs: an `Attend` node, and the numbers of the chosen heads. Its maps."""
+    """Inputs: an `Attend` node, and the numbers of the chosen heads and rows. Its maps."""
 
     chosen: int
     average: bool

@@ -1,11 +1,11 @@
 """Collects the steps of a call as a graph, and runs it when a result is needed as a tensor."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from prenorm.kernels.backend import ByLength
 from prenorm.kernels.cpu import hardware
 from prenorm.kernels.cpu.graph import DTYPES, Columns, Graph, Input, Node, Regroup, Shape
 from prenorm.kernels.cpu.operators import run_graph
@@ -51,7 +51,7 @@ class Promise:
 class Run(NamedTuple):
     graph: Graph
     inputs: list[Tensor]
-    remade: dict[int, Callable[[int], Tensor]]
+    remade: dict[int, ByLength]
     outputs: list[Tensor]
 
 
@@ -65,9 +65,11 @@ class Recorder:
         self.live: list[Promise] = []
         """Those of them that may still be read."""
         self.maps: list[Promise] = []
-        self.remade: dict[int, Callable[[int], Tensor]] = {}
+        self.remade: dict[int, ByLength] = {}
         self.history: list[Run] | None = None
         """If it is a list, what has run is kept in it, for `replay`."""
+        self.latest_table: tuple[Tensor, ByLength] | None = None
+        """What the back end's `by_length` last returned, and was given."""
         self.rounds = False
         """Whether the latest linear layer was a snapshot's in low precision."""
 
@@ -80,12 +82,12 @@ class Recorder:
         self.nodes.append(Node("Input", options, (), shape, CODES[tensor.dtype]))
         return len(self.nodes) - 1
 
-    def input_for_length(
-        self, make: Callable[[int], Tensor], shape: Shape | None = None
+    def input_by_length(
+        self, table: ByLength, shape: Shape | None = None, made: Tensor | None = None
     ) -> int | None:
-        """An input that depends on nothing but the module and the call's length."""
-        self.remade[len(self.inputs)] = make
-        return self.input(make(self.sizes.length), shape)
+        """An input that a replay makes anew. `made` is this call's, if it exists already."""
+        self.remade[len(self.inputs)] = table
+        return self.input(table.make(self.sizes.length) if made is None else made, shape)
 
     def seed(self) -> int | None:
         """One draw from torch's generator, which `manual_seed` and checkpointing control."""
@@ -113,7 +115,7 @@ class Recorder:
         return x if x.lead == lead else self.record(x.like(lead), Regroup(), self.use(x))
 
     def record_maps(self, maps: Promise, options: Any, *inputs: int | None) -> Promise:
-        self._append(maps, options, inputs, (*maps.lead, "length", "length"))
+        self._append(maps, options, inputs, (*maps.lead, "length"))
         self.maps.append(maps)
         return maps
 

@@ -4,39 +4,41 @@ A call that came out as one program, on the module's own weights, is remembered.
 the same options first checks that nothing in the module has changed, and then only runs that.
 """
 
-import itertools
+import gc
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from prenorm.kernels.backend import ByLength
 from prenorm.kernels.cpu.operators import plan_for
-from prenorm.kernels.cpu.program import Program
+from prenorm.kernels.cpu.program import Program, Sizes
 from prenorm.kernels.cpu.recorder import Recorder
 from prenorm.runtime import internals
 
 MOST_RECORDINGS = 32  # for one module
 
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
+_dtype = operator.attrgetter("dtype")
 
 
 class Recording(NamedTuple):
     program: Program
     addresses: list[int]
     """Of its inputs. The first is x."""
-    remade: list[tuple[int, Callable[[int], Tensor]]]
-    """The inputs that are made for each call, from its length."""
+    remade: dict[ByLength, list[int]]
+    """The inputs that are made for each call. Layers may share one."""
     results: list[int | None]
     """Which of the program's results is the output, and which are each layer's maps."""
 
-    def run(self, x: Tensor, recorder: Recorder) -> list[Tensor | None]:
+    def run(self, x: Tensor, sizes: Sizes) -> list[Tensor | None]:
         addresses, held = self.addresses.copy(), [x.contiguous()]
         addresses[0] = held[0].data_ptr()
-        for index, remake in self.remade:
-            held.append(remake(recorder.sizes.length))
-            addresses[index] = held[-1].data_ptr()
-        results = self.program.run(addresses, recorder.sizes)
+        for table, places in self.remade.items():
+            held.append(table.make(sizes.length))
+            for place in places:
+                addresses[place] = held[-1].data_ptr()
+        results = self.program.run(addresses, sizes)
         return [None if index is None else results[index] for index in self.results]
 
 
@@ -51,8 +53,7 @@ class Memory:
         tables = [table for each in self._modules for table in internals.tables_of(each)]
         self._empty = [table for table in tables if not table]
         self._tables = [table for table in tables if table]
-        self._copies = [table.copy() for table in self._tables]
-        values = itertools.chain.from_iterable(map(dict.values, self._tables))
+        self._values = values = gc.get_referents(*self._tables)  # the fastest way to list them
         self._weights = [
             x for x in values if type(x) in internals.PLAIN_TENSORS and internals.has_memory(x)
         ]
@@ -62,7 +63,7 @@ class Memory:
 
     def _locate(self) -> list[list[Any]]:
         """`.data =` and `.to()` move a weight without replacing it."""
-        views = Tensor.data_ptr, Tensor.is_contiguous, _shape_and_dtype
+        views = Tensor.data_ptr, Tensor.is_contiguous, Tensor.numel, _dtype
         return [list(map(view, self._weights)) for view in views]
 
     def holds_for(self, module: nn.Module) -> bool:
@@ -70,7 +71,7 @@ class Memory:
         try:
             return (
                 self._modules[0] is module
-                and self._tables == self._copies
+                and gc.get_referents(*self._tables) == self._values
                 and not any(self._empty)
                 and list(map(type, self._modules)) == self._types
                 and all(table[key] is x for table, key, x in self._scalars)
@@ -103,7 +104,7 @@ class Memory:
         return Recording(
             plan_for(graph).forward,
             [tensor.data_ptr() for tensor in inputs],
-            list(remade.items()),
+            {table: [i for i in remade if remade[i] == table] for table in remade.values()},
             [None if y is None else numbers[id(y)] for y in results],
         )
 

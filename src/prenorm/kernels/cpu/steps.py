@@ -1,12 +1,12 @@
 """The steps that work token by token: which of them have a kernel, and which of them fuse."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prenorm.kernels.backend import ByLength
 from prenorm.kernels.cpu import graph, hardware
 from prenorm.kernels.cpu.graph import PACKED, Dense
 from prenorm.kernels.cpu.native import records
@@ -145,9 +145,9 @@ class Steps:
         fits = x.heads is not None and x.width == x.heads * size and rotary.channels <= size
         if not (fits and is_plain(frequencies)) or frequencies.requires_grad:
             return None
-        table = functools.partial(table_of, rotary)
+        table = ByLength(table_of, (rotary,))
         shape = "length", 2 * rotary.channels
-        inputs = self.recorder.use(x), self.recorder.input_for_length(table, shape)
+        inputs = self.recorder.use(x), self.recorder.input_by_length(table, shape)
         return self.recorder.record(x.like(), graph.Turn(size, rotary.interleaved), *inputs)
 
     def without_padded_keys(self, qkv: Promise, width: int) -> list[Any] | None:

@@ -4,6 +4,7 @@ from .functions import coins_of, dropout_factors, exp, rough_exp
 from .language import LANES, Vector, inline, separate
 from .matrices import (
     Panel,
+    address_of,
     below,
     ceil_div,
     clear,
@@ -22,6 +23,7 @@ from .scores import (
     LOWEST,
     QUERIES,
     Span,
+    between,
     chosen_head,
     compute_probabilities,
     compute_scores,
@@ -39,7 +41,7 @@ from .scores import (
     whole,
     write_pairs,
 )
-from .vectors import full, pair_bfloat16, where
+from .vectors import full, load_integer, pair_bfloat16, where
 
 BLOCKS = 8  # of queries in one job, which share each copy of the keys
 
@@ -183,24 +185,30 @@ def attention(a: Attention, job: int, threads: int, scratch: int) -> None:
 
 
 @inline
+def _blocks(m: AttentionMaps) -> int:
+    """Of queries in one map. Each chosen row is a block of its own."""
+    return m.chosen_rows if m.rows else ceil_div(m.forward.queries.length, QUERIES)
+
+
+@inline
 def maps_jobs(m: AttentionMaps, threads: int) -> int:
-    queries = m.forward.queries
-    return (
-        queries.batch * (1 if m.maps.average else m.maps.chosen) * ceil_div(queries.length, QUERIES)
-    )
+    return m.forward.queries.batch * (1 if m.maps.average else m.maps.chosen) * _blocks(m)
 
 
 @separate
 def maps(m: AttentionMaps, job: int, threads: int, scratch: int) -> None:
     """Writes the pairs that are in reach. The rest, and all of an average, must start as zeros."""
     a, asked, size = m.forward, m.maps, m.forward.head_size
-    blocks, planes = ceil_div(a.queries.length, QUERIES), 1 if asked.average else asked.chosen
-    sequence, number = job // blocks // planes, job // blocks % planes
-    queries = piece(whole(a.queries, sequence), job % blocks, QUERIES)
-    seen, plane = (
-        in_reach(a, whole(a.keys, sequence), queries),
-        plane_of(asked.planes, sequence, number),
-    )
+    blocks, planes = _blocks(m), 1 if asked.average else asked.chosen
+    sequence, number, block = job // blocks // planes, job // blocks % planes, job % blocks
+    queries, plane = whole(a.queries, sequence), plane_of(asked.planes, sequence, number)
+    if m.rows:
+        chosen_row = load_integer(m.rows, block)
+        queries = between(queries, chosen_row, chosen_row)
+        plane = Matrix(address_of(plane, block, 0), plane.rows, plane.columns, 0, plane.dtype)
+    else:
+        queries = piece(queries, block, QUERIES)
+    seen = in_reach(a, whole(a.keys, sequence), queries)
     k_panel = rows_panel(scratch, size)
     s = Panel(below(k_panel, KEYS).address, 4 * QUERIES)
     spare, q = below(s, KEYS), below(s, 2 * KEYS)

@@ -183,6 +183,9 @@ class Attention(NamedTuple):
 class AttentionMaps(NamedTuple):
     forward: Attention
     maps: Maps
+    rows: int
+    """The address of the chosen queries' positions, or 0 for all."""
+    chosen_rows: int
 
 
 class AttentionDeltas(NamedTuple):

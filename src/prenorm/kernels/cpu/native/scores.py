@@ -83,15 +83,24 @@ def _count_before(span: Span, limit: int) -> int:
     return low
 
 
-@separate
+@inline
+def between(span: Span, lowest: int, highest: int) -> Span:
+    """The tokens at these positions, both included."""
+    start = _count_before(span, lowest) if lowest > 0 else 0
+    end = _count_before(span, highest + 1) if highest < span.tokens.length else span.size
+    return Span(span.tokens, span.sequence, span.row + start, max(0, end - start))
+
+
+@inline
 def in_reach(a: Attention, keys: Span, queries: Span) -> Span:
     """Those of the keys that the window lets any of the queries see."""
     if not queries.size:
         return Span(keys.tokens, keys.sequence, keys.row, 0)
-    start = 0 if a.before >= FAR else _count_before(keys, position(queries, 0) - a.before)
-    last = position(queries, queries.size - 1) + a.after
-    end = keys.size if a.after >= FAR else _count_before(keys, last + 1)
-    return Span(keys.tokens, keys.sequence, keys.row + start, max(0, end - start))
+    lowest = 0 if a.before >= FAR else position(queries, 0) - a.before
+    highest = (
+        keys.tokens.length if a.after >= FAR else position(queries, queries.size - 1) + a.after
+    )
+    return between(keys, lowest, highest)
 
 
 @inline

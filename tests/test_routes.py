@@ -8,6 +8,7 @@ from torch import nn
 
 import prenorm
 from prenorm import Encoder, MultiHeadSelfAttention, Select, TransformerBlock, Window
+from prenorm.kernels import sequences
 from tests.support import (
     assert_matches_reference,
     exact_results,
@@ -64,6 +65,18 @@ def test_random_encoders_and_inputs(seed, route, device):
     before = x.clone()
     assert_matches_reference(encoder, x, mask, need_weights=asked)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("side", ["right", "left", "holes"])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_float64_attends_to_each_long_sequence_alone(side, need_weights, monkeypatch):
+    encoder, x = shaken(Encoder(1, 64, 4, 8)).double(), torch.randn(4, 150, 64).double()
+    encoder.blocks[0].attn = MultiHeadSelfAttention(64, 4, num_kv_heads=2).double().eval()
+    calls, run = [], sequences.run
+    monkeypatch.setattr(sequences, "run", lambda *given: calls.append(1) or run(*given))
+    mask = mask_of([20, 0, 150, 1], 150, side)
+    assert_matches_reference(encoder, x, mask, need_weights=need_weights)
+    assert calls
 
 
 @pytest.mark.parametrize("need_weights", [False, True])

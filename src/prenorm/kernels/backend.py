@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from prenorm.kernels import sequences
 from prenorm.kernels.attention import AttentionSpec, Kernel
 from prenorm.kernels.reference import Formulas
 from prenorm.kernels.stock import Sdpa, Unfused
@@ -102,7 +103,10 @@ class Backend:
         """The heads' outputs side by side, (..., H * d), and the maps."""
         # Under autocast, a norm or a rotary part may have handed back float32.
         q, k, v = (self.materialize(x).to(attention.dtype) for x in (q, k, v))
-        out, maps = kernel.run(q, k, v, attention, self.layout)
+        if sequences.pays(q, attention, self.layout):
+            out, maps = sequences.run(kernel, q, k, v, attention, self.layout)
+        else:
+            out, maps = kernel.run(q, k, v, attention, self.layout)
         return out.flatten(-2), maps
 
 

@@ -173,3 +173,17 @@ def test_activations_over_their_whole_range(activation):
     found, exact = block(x)[0], x.double() + copy.deepcopy(activation)(x.double())
     for got, want in ((found, exact), [torch.autograd.grad(y.sum(), x)[0] for y in (found, exact)]):
         torch.testing.assert_close(got.double(), want.double(), rtol=4e-7, atol=4e-7)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+@pytest.mark.parametrize("window", [None, Window(1, 0)], ids=str)
+def test_short_sequences_share_a_vector_and_nothing_else(length, window):
+    encoder, x = shaken(Encoder(1, 24, 2, 8)), torch.randn(37, length, 24)
+    encoder.blocks[0].attn.window = window
+    mask = mask_of([(length + row) % (length + 1) for row in range(37)], length, "holes")
+    clean = results(encoder, x, mask, need_weights=True)
+    assert_all_close(clean, exact_results(encoder, x, mask, need_weights=True))
+    x[0] = torch.nan
+    out, (maps,) = encoder(x, mask, need_weights=True)
+    assert out[0].isnan().all() and maps[0].isnan().any()
+    assert torch.equal(out[1:], clean[0][1:]) and torch.equal(maps[1:], clean[1][1:])

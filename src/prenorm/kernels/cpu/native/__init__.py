@@ -7,6 +7,6 @@ rest of prenorm: hence the relative imports. Only `records` and `target` are use
     language    typed functions for Numba             vectors     one register's worth of numbers
     tiles       the register-tile product             matrices    bounds, dtypes, copies
     functions   exp, activations, dropout             team        how threads share a program
-    linear, product, pointwise, norm, rotary, attention   the kernels
+    linear, product, pointwise, norm, rotary, scores, attention, maps: the kernels
     build       all of it -> one object file
 """

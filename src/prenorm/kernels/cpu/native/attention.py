@@ -1,10 +1,9 @@
-"""Attention's forward pass, and its maps. No more than one block of scores exists at a time."""
+"""Attention's forward pass. No more than one block of scores exists at a time."""
 
 from .functions import coins_of, dropout_factors, exp, rough_exp
 from .language import LANES, Vector, inline, separate
 from .matrices import (
     Panel,
-    address_of,
     below,
     ceil_div,
     clear,
@@ -16,32 +15,26 @@ from .matrices import (
     transpose,
     view,
 )
-from .records import FAR, FLOAT32, Attention, AttentionMaps, Matrix
+from .records import FAR, FLOAT32, Attention, Matrix
 from .scores import (
     HIDDEN,
     KEYS,
     LOWEST,
     QUERIES,
     Span,
-    between,
-    chosen_head,
-    compute_probabilities,
     compute_scores,
     head_of,
     in_reach,
     lanes_of,
     load_keys,
-    load_queries,
     load_scaled,
     load_values,
     piece,
-    plane_of,
-    read_pairs,
     rows_panel,
+    several,
     whole,
-    write_pairs,
 )
-from .vectors import full, load_integer, pair_bfloat16, where
+from .vectors import full, pair_bfloat16, total, where
 
 BLOCKS = 8  # of queries in one job, which share each copy of the keys
 
@@ -54,8 +47,19 @@ def _job_size(a: Attention, threads: int) -> int:
 
 
 @inline
+def together(a: Attention) -> int:
+    """How many sequences share a job: very short ones fill one vector together."""
+    by_position = a.mask.first.address or a.bias.first.address or a.position_bias.address
+    return 1 if by_position or a.operands != FLOAT32 else max(1, LANES // a.queries.length)
+
+
+@inline
 def attention_jobs(a: Attention, threads: int) -> int:
-    return a.queries.batch * a.heads * ceil_div(a.queries.length, _job_size(a, threads))
+    return (
+        ceil_div(a.queries.batch, together(a))
+        * a.heads
+        * ceil_div(a.queries.length, _job_size(a, threads))
+    )
 
 
 @inline
@@ -115,18 +119,22 @@ def _take_in(
 
 
 @separate
-def _write_out(a: Attention, head: int, queries: Span, state: Panel) -> None:
-    size = a.head_size
+def _write_out(a: Attention, head: int, queries: Span, state: Panel) -> bool:
+    """Returns whether all of it is finite."""
+    size, poison = a.head_size, full(0)
     for lane in range(0, queries.size, LANES):
         mass = get(state, size + 1, lane)
         inverse = where(mass < 0.5, full(0), 1.0 / mass)  # 0 for a query that sees no key
         put(state, size + 1, lane, inverse)
         for row in range(size):
-            put(state, row, lane, get(state, row, lane) * inverse)
+            x = get(state, row, lane) * inverse
+            put(state, row, lane, x)
+            poison += x - x
     transpose(view(state, size, lanes_of(queries)), head_of(a.out, queries, head, size))
     if a.statistics.address:
         statistics = view(below(state, size), 2, lanes_of(queries))
         transpose(statistics, head_of(a.statistics, queries, head, 2))
+    return bool(total(poison) == 0)
 
 
 @inline
@@ -137,11 +145,9 @@ def _fetch(m: Matrix, span: Span, head: int, size: int, turn: int, turns: int) -
 
 
 @separate
-def attention(a: Attention, job: int, threads: int, scratch: int) -> None:
-    size, most = a.head_size, _job_size(a, threads)
-    jobs = ceil_div(a.queries.length, most)
-    sequence, head = job // jobs // a.heads, job // jobs % a.heads
-    span, all_keys = piece(whole(a.queries, sequence), job % jobs, most), whole(a.keys, sequence)
+def _attend(a: Attention, head: int, span: Span, all_keys: Span, scratch: int) -> bool:
+    """Returns whether the output is finite."""
+    size, sequence, finite = a.head_size, span.sequence, True
     k_panel = rows_panel(scratch, size)
     v_panel = below(k_panel, KEYS)
     s = Panel(below(v_panel, KEYS).address, 4 * QUERIES)
@@ -165,8 +171,11 @@ def attention(a: Attention, job: int, threads: int, scratch: int) -> None:
             keys = Span(
                 keys.tokens, sequence, chunk.row + top, keys.row + keys.size - chunk.row - top
             )
-            # The next head is the next job.
-            turn, turns = number * blocks + block if jobs == 1 else FAR, chunks * blocks
+            # Unless the queries are split, the next head is the next job.
+            turn, turns = (
+                number * blocks + block if span.size >= seen.size else FAR,
+                chunks * blocks,
+            )
             _fetch(a.q, span, head + 1, size, turn, turns)
             _fetch(a.k, seen, (head + 1) // a.group, size, turn, turns)
             compute_scores(a, head, queries, keys, q, part(k, top, keys.size, 0, size), s)
@@ -181,54 +190,17 @@ def attention(a: Attention, job: int, threads: int, scratch: int) -> None:
         queries, state = piece(span, block, QUERIES), below(q_panels, block * height + size)
         if not begun >> block & 1:
             clear(view(state, size + 2, lanes_of(queries)))
-        _write_out(a, head, queries, state)
+        finite &= _write_out(a, head, queries, state)
+    return finite
 
 
 @inline
-def _blocks(m: AttentionMaps) -> int:
-    """Of queries in one map. Each chosen row is a block of its own."""
-    return m.chosen_rows if m.rows else ceil_div(m.forward.queries.length, QUERIES)
-
-
-@inline
-def maps_jobs(m: AttentionMaps, threads: int) -> int:
-    return m.forward.queries.batch * (1 if m.maps.average else m.maps.chosen) * _blocks(m)
-
-
-@separate
-def maps(m: AttentionMaps, job: int, threads: int, scratch: int) -> None:
-    """Writes the pairs that are in reach. The rest, and all of an average, must start as zeros."""
-    a, asked, size = m.forward, m.maps, m.forward.head_size
-    blocks, planes = _blocks(m), 1 if asked.average else asked.chosen
-    sequence, number, block = job // blocks // planes, job // blocks % planes, job % blocks
-    queries, plane = whole(a.queries, sequence), plane_of(asked.planes, sequence, number)
-    if m.rows:
-        chosen_row = load_integer(m.rows, block)
-        queries = between(queries, chosen_row, chosen_row)
-        plane = Matrix(address_of(plane, block, 0), plane.rows, plane.columns, 0, plane.dtype)
-    else:
-        queries = piece(queries, block, QUERIES)
-    seen = in_reach(a, whole(a.keys, sequence), queries)
-    k_panel = rows_panel(scratch, size)
-    s = Panel(below(k_panel, KEYS).address, 4 * QUERIES)
-    spare, q = below(s, KEYS), below(s, 2 * KEYS)
-    for chosen in range(
-        number, (asked.chosen if asked.average else number + 1) if seen.size else 0
-    ):
-        head = chosen_head(asked, chosen)
-        load_queries(a, queries, head, q)
-        for chunk in range(ceil_div(seen.size, KEYS)):
-            keys = piece(seen, chunk, KEYS)
-            k = load_keys(a, keys, head, k_panel)
-            compute_probabilities(a, head, queries, keys, q, k, s)
-            if asked.average:
-                read_pairs(plane, queries, keys, spare)
-                for key in range(keys.size):
-                    for lane in range(0, queries.size, LANES):
-                        put(
-                            s,
-                            key,
-                            lane,
-                            get(spare, key, lane) + get(s, key, lane) / float(asked.chosen),
-                        )
-            write_pairs(s, queries, keys, plane)
+def attention(a: Attention, job: int, threads: int, scratch: int) -> None:
+    most, count = _job_size(a, threads), together(a)
+    jobs = ceil_div(a.queries.length, most)
+    first, head = job // jobs // a.heads * count, job // jobs % a.heads
+    queries = piece(several(a.queries, first, count), job % jobs, most)
+    if not _attend(a, head, queries, several(a.keys, first, count), scratch) and count > 1:
+        # 0 x NaN has spread from one sequence to the others.
+        for sequence in range(first, min(first + count, a.queries.batch)):
+            _attend(a, head, whole(a.queries, sequence), whole(a.keys, sequence), scratch)

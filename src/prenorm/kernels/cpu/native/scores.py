@@ -22,7 +22,6 @@ from .matrices import (
     pair_rows,
     part,
     put,
-    read,
     read_one,
     round_up,
     scale_panel,
@@ -39,7 +38,7 @@ HIDDEN, LOWEST = -math.inf, -3.4028234663852886e38
 
 
 class Span(NamedTuple):
-    """Consecutive rows of q, or of k and v, within one sequence."""
+    """Consecutive rows of q, or of k and v. Positions count from the start of `sequence`."""
 
     tokens: Tokens
     sequence: int
@@ -48,11 +47,18 @@ class Span(NamedTuple):
 
 
 @inline
-def whole(tokens: Tokens, sequence: int) -> Span:
+def several(tokens: Tokens, sequence: int, count: int) -> Span:
+    """The tokens of so many sequences, or of all that are left."""
+    end = min(sequence + count, tokens.batch)
     if not tokens.offsets:
-        return Span(tokens, sequence, sequence * tokens.length, tokens.length)
+        return Span(tokens, sequence, sequence * tokens.length, (end - sequence) * tokens.length)
     start = load_integer(tokens.offsets, sequence)
-    return Span(tokens, sequence, start, load_integer(tokens.offsets, sequence + 1) - start)
+    return Span(tokens, sequence, start, load_integer(tokens.offsets, end) - start)
+
+
+@inline
+def whole(tokens: Tokens, sequence: int) -> Span:
+    return several(tokens, sequence, 1)
 
 
 @inline
@@ -151,18 +157,22 @@ def read_pairs(plane: Matrix, queries: Span, keys: Span, to: Panel) -> None:
 
 
 @separate
+def write_each_pair(values: Matrix, queries: Span, keys: Span, plane: Matrix) -> None:
+    for query in range(queries.size):
+        row = position(queries, query)
+        for key in range(keys.size):
+            write_one(plane, row, position(keys, key), read_one(values, key, query))
+
+
+@separate
 def write_pairs(values: Panel, queries: Span, keys: Span, plane: Matrix) -> None:
     """The reverse of `read_pairs`."""
     source = view(values, keys.size, lanes_of(queries))
     if is_unbroken(queries) and is_unbroken(keys):
-        transpose(
-            source, part(plane, position(queries, 0), queries.size, position(keys, 0), keys.size)
-        )
-        return
-    for query in range(queries.size):
-        row = position(queries, query)
-        for key in range(keys.size):
-            write_one(plane, row, position(keys, key), read_one(source, key, query))
+        top, left = position(queries, 0), position(keys, 0)
+        transpose(source, part(plane, top, queries.size, left, keys.size))
+    else:
+        write_each_pair(source, queries, keys, plane)
 
 
 @separate
@@ -182,16 +192,19 @@ def by_distance(table: Matrix, queries: Span, keys: Span, values: Panel, collect
 
 
 @separate
-def _hide_beyond_window(a: Attention, queries: Span, keys: Span, s: Panel, spare: Panel) -> None:
-    positions = view(spare, 1, queries.size)
+def _hide_out_of_reach(a: Attention, queries: Span, keys: Span, s: Panel, spare: Panel) -> None:
+    """The keys beyond the window, and those of another sequence."""
+    positions, length = view(spare, 1, queries.size), keys.tokens.length
     for query in range(queries.size):
         write_one(positions, 0, query, position(queries, query))
-    for lane in range(0, queries.size, LANES):
-        own = read(positions, 0, lane)
-        for key in range(keys.size):
-            ahead, x = float(position(keys, key)) - own, get(s, key, lane)
-            x = where(ahead > float(a.after), full(HIDDEN), x)
-            put(s, key, lane, where(ahead < float(-a.before), full(HIDDEN), x))
+    for key in range(keys.size):
+        place = position(keys, key)
+        start = place - place % length if place >= length else 0
+        lowest, highest = max(start, place - a.after), min(start + length - 1, place + a.before)
+        for lane in range(0, queries.size, LANES):
+            own, x = get(spare, 0, lane), get(s, key, lane)
+            x = where(own < float(lowest), full(HIDDEN), x)
+            put(s, key, lane, where(own > float(highest), full(HIDDEN), x))
 
 
 @separate
@@ -214,9 +227,10 @@ def compute_scores(
                 given, x = get(spare, key, lane), get(s, key, lane)
                 hides = given > 0.0 if is_mask else given < LOWEST
                 put(s, key, lane, where(hides, full(HIDDEN), x if is_mask else x + given))
-    behind = position(queries, queries.size - 1) - position(keys, 0)
-    if behind > a.before or position(keys, keys.size - 1) - position(queries, 0) > a.after:
-        _hide_beyond_window(a, queries, keys, s, spare)
+    last_query, last_key = position(queries, queries.size - 1), position(keys, keys.size - 1)
+    beyond = last_query - position(keys, 0) > a.before or last_key - position(queries, 0) > a.after
+    if beyond or max(last_query, last_key) >= keys.tokens.length:
+        _hide_out_of_reach(a, queries, keys, s, spare)
 
 
 @inline

@@ -8,7 +8,7 @@ done, not when all threads have come: so the result is right however many thread
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import attention, linear, norm, pointwise, product, records, rotary
+from . import attention, linear, maps, norm, pointwise, product, records, rotary
 from . import attention_backward as backward
 from .language import Builder, implement, inline, llvm_type, numba_type, separate
 from .records import RECORD_BYTES, Launch
@@ -102,7 +102,7 @@ _norm = _runner(records.Norm, norm.norm_jobs, norm.norm)
 _norm_backward = _runner(records.NormBackward, norm.norm_backward_jobs, norm.norm_backward)
 _rotary = _runner(records.Rotary, rotary.rotary_jobs, rotary.rotary)
 _attention = _runner(records.Attention, attention.attention_jobs, attention.attention)
-_maps = _runner(records.AttentionMaps, attention.maps_jobs, attention.maps)
+_maps = _runner(records.AttentionMaps, maps.maps_jobs, maps.maps)
 _deltas = _runner(records.AttentionDeltas, backward.deltas_jobs, backward.deltas)
 _gradients = _runner(records.AttentionBackward, backward.gradients_jobs, backward.gradients)
 _read_launch = _reader(Launch)

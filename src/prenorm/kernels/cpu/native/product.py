@@ -29,7 +29,7 @@ from .tiles import COLUMNS, ROWS, RUN, Tile, multiply_tile
 STRIP = 4 * ROWS  # rows of A that pass one run of a panel while it is in L1
 DEPTH, WIDTH = 768, 128  # of the panels in L2, if they take in the whole depth
 CHUNK, WIDE, HEIGHT = 384, 256, 384  # if they do not; and the rows whose sums are then held
-FEW_ROWS = 144  # up to these, threads share the columns alone, and a job takes a panel at a time
+FEW_ROWS = 144  # up to these, threads share the columns first, and a job takes a panel at a time
 FETCHING = 4  # the last strips of a block, during which the next block is fetched
 
 
@@ -62,7 +62,8 @@ def _jobs(p: Product, threads: int) -> Jobs:
     rows, panels = max(1, p.epilogue.out.rows), ceil_div(p.epilogue.out.columns, COLUMNS)
     if rows <= FEW_ROWS:
         each = ceil_div(panels, threads)
-        return Jobs(1, ceil_div(panels, each), rows, each)
+        height = round_up(ceil_div(rows, max(1, threads // max(1, panels))), ROWS)
+        return Jobs(ceil_div(rows, height), ceil_div(panels, each), height, each)
     width, height = (WIDTH, 4 * HEIGHT) if _chunk(p) == DEPTH else (WIDE, HEIGHT)
     down, across = ceil_div(rows, height), ceil_div(panels * COLUMNS, width)
     if not p.a_transposed and rows >= threads * FEW_ROWS:  # each thread keeps to its own tokens

@@ -27,7 +27,7 @@ bench: $(call needs,dev)
 	$(PYTHON) -m benchmarks.speed
 
 bench-all: bench $(call needs,bench)
-	for name in limits serving models sweep pictures; do $(PYTHON) -m benchmarks.$$name || exit; done
+	for name in limits serving latency accuracy models sweep pictures; do $(PYTHON) -m benchmarks.$$name || exit; done
 
 .venv/%.installed: pyproject.toml constraints.txt
 	test -x .venv/bin/python || python3 -m venv .venv

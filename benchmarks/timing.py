@@ -44,6 +44,12 @@ def clock(step: Step, number: int) -> float:
 def race(
     steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5, burst: float = 0.2
 ) -> dict[str, Timing]:
+    return {name: _summary(times) for name, times in samples(steps, seconds, rounds, burst).items()}
+
+
+def samples(
+    steps: Mapping[str, Step], seconds: float = 4.0, rounds: int = 5, burst: float = 0.2
+) -> dict[str, list[float]]:
     """Warm each step up, then time them in turn, each round in a new order and on new batches.
 
     Runs for at least `rounds` rounds, and on until `seconds` have passed. A turn is a burst of
@@ -51,17 +57,17 @@ def race(
     """
     for step in steps.values():
         step(0)
-    samples, order = {name: [] for name in steps}, random.Random(0)
+    found, order = {name: [] for name in steps}, random.Random(0)
     deadline, done = time.perf_counter() + seconds, 0
     while done < rounds or time.perf_counter() < deadline:
         for name in order.sample(list(steps), len(steps)):
             time.sleep(burst / 4)
-            times, end = samples[name], time.perf_counter() + burst
+            times, end = found[name], time.perf_counter() + burst
             times.append(clock(steps[name], 1 + len(times)))
             while time.perf_counter() < end:
                 times.append(clock(steps[name], 1 + len(times)))
         done += 1
-    return {name: _summary(times) for name, times in samples.items()}
+    return found
 
 
 def peak_memory(step: Step) -> float:

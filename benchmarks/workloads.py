@@ -71,7 +71,7 @@ WORKLOADS = {
     "long": Workload(8, 2048, 768, 12) if ON_GPU else Workload(8, 1024, 256, 4),
     "vit": Workload(64 if ON_GPU else 8, 197, 768, 12, real=None),
 }
-SERVED = {  # single requests, which only `benchmarks.serving` times
+SERVED = {  # single requests
     "query": Workload(1, 12, 384, 12, real=None, layers=6),
     "passage": Workload(1, 128, 384, 12, real=None, layers=6),
     "speech": Workload(1, 1500, 384, 6, real=None),

@@ -129,6 +129,8 @@ def test_no_bit_depends_on_the_number_of_threads(seed, monkeypatch):
         monkeypatch.setattr("prenorm.kernels.cpu.openmp.team_size", lambda count=threads: count)
         torch.manual_seed(seed)
         found.append(results(encoder.train(), x, mask, **options))
+        for precision in (None, "bf16", "int8"):
+            found[-1].append(prenorm.freeze(encoder, precision)(x, mask, **options)[0])
     assert all(all(map(torch.equal, found[0], other)) for other in found[1:])
 
 
@@ -187,3 +189,26 @@ def test_short_sequences_share_a_vector_and_nothing_else(length, window):
     out, (maps,) = encoder(x, mask, need_weights=True)
     assert out[0].isnan().all() and maps[0].isnan().any()
     assert torch.equal(out[1:], clean[0][1:]) and torch.equal(maps[1:], clean[1][1:])
+
+
+def test_the_rough_gelu_of_a_snapshot_over_its_whole_range():
+    block = TransformerBlock(1, 1, 1).eval()
+    block.norm2, block.ffn = nn.Identity(), nn.Sequential(nn.Linear(1, 1, bias=False), nn.GELU())
+    nn.init.zeros_(block.attn.out.weight), nn.init.zeros_(block.attn.out.bias)
+    nn.init.ones_(block.ffn[0].weight)
+    x = torch.cat([torch.linspace(-12, 12, 2000), torch.tensor([-1e30, 1e30, torch.nan])])
+    x = x.bfloat16().float().view(-1, 1, 1)
+    found, exact = prenorm.freeze(block, "bf16")(x)[0], x + nn.functional.gelu(x.double()).float()
+    torch.testing.assert_close(found, exact, rtol=1e-6, atol=1.4e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("window", [None, Window(3, 0), Window(100, 7)], ids=str)
+@pytest.mark.parametrize("size", [5, 32, 72])
+def test_attention_in_bf16_is_off_by_its_rounding_alone(size, window):
+    attn = shaken(MultiHeadSelfAttention(40, 2, head_size=size, num_kv_heads=1, window=window))
+    x, mask = torch.randn(3, 230, 40), mask_of([230, 97, 1], 230, "holes")
+    found = prenorm.freeze(attn, "bf16")(x, mask)
+    assert_all_close(found, exact_results(attn, x, mask)[:2], 2**-6)
+    torch.testing.assert_close(
+        found[1].sum(-1), torch.ones(3, 2, 230) * found[1].any(-1), atol=2e-4, rtol=0
+    )

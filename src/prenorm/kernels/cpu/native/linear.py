@@ -34,8 +34,8 @@ from .tiles import COLUMNS, ROWS, Tile, multiply_tile
 from .vectors import absolute, full, largest, store_bytes, store_number, total, where
 
 # Measured on a Zen 5, with 1 MiB of L2 cache.
-BLOCK_BYTES = 1 << 19  # of the tokens in one job, unless they are as few as these:
-FEW_TOKENS = 48  # below these for each thread, threads share the outputs
+BLOCK_BYTES = 1 << 19  # of the tokens in one job
+FEW_TOKENS = 48  # from these on, a job's products hide the time in which the weight is fetched
 CHUNK = 768  # the depth, in lanes, that all tiles pass before the next
 GROUP = 96  # outputs of a weight in place that are finished together
 
@@ -67,7 +67,7 @@ def _many(p: Linear) -> bool:
 @inline
 def _units(p: Linear) -> tuple[int, int]:
     """Jobs take whole multiples of so many tokens, and of so many outputs."""
-    return (LANES, LANES) if _many(p) else (ROWS, COLUMNS)
+    return (LANES, LANES) if _many(p) else (1, COLUMNS)
 
 
 @inline
@@ -76,10 +76,12 @@ def _grid(p: Linear, threads: int) -> tuple[int, int]:
     (height, width), rows = _units(p), max(1, p.x.rows)
     fitting = min(MOST_TOKENS, max(FEW_TOKENS, BLOCK_BYTES // (4 * _depth(p) + 1)))
     down = ceil_div(ceil_div(rows, height), (COLUMNS if _many(p) else fitting) // height)
-    down = max(down, min(threads, rows // FEW_TOKENS))
+    # Threads that share the tokens each read the whole weight, which pays sooner if it is small.
+    narrow = min(p.x.columns, p.epilogue.out.columns) * itemsize(p.operands)
+    down = max(down, min(threads, rows // min(FEW_TOKENS, max(ROWS, narrow // 32))))
     down = round_up(down, threads) if down > threads else down
     across = min(ceil_div(threads, down), ceil_div(p.epilogue.out.columns, width))
-    return min(max(down, threads // max(1, across)), ceil_div(rows, height)), across
+    return min(max(down, threads // max(1, across)), ceil_div(rows, max(height, ROWS))), across
 
 
 @inline

@@ -212,3 +212,20 @@ def test_attention_in_bf16_is_off_by_its_rounding_alone(size, window):
     torch.testing.assert_close(
         found[1].sum(-1), torch.ones(3, 2, 230) * found[1].any(-1), atol=2e-4, rtol=0
     )
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_feed_forward_that_is_pruned_away():
+    block, x = shaken(prenorm.PostNormBlock(32, 2, 8)), torch.randn(2, 9, 32)
+    block.ffn = nn.Sequential(nn.Linear(32, 0), nn.GELU(), nn.Linear(0, 32))
+    exact = exact_results(block, x)
+    assert_all_close(results(block, x), exact)
+    for precision in (None, "bf16", "int8"):
+        assert_all_close(prenorm.freeze(block, precision)(x), exact[:2], 0.05)
+
+
+@pytest.mark.parametrize("precision", [None, "bf16", "int8"])
+def test_maps_do_not_change_a_snapshots_output(precision):
+    frozen, x = prenorm.freeze(Encoder(2, 64, 2, 128), precision), torch.randn(2, 9, 64)
+    for asked in (True, Select(rows=[0])):
+        assert torch.equal(frozen(x, need_weights=asked)[0], frozen(x)[0])

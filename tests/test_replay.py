@@ -86,6 +86,20 @@ def test_a_replay_reads_the_position_bias_and_checks_the_rows():
         encoder(x[:, :5], need_weights=asked)
 
 
+def test_a_position_bias_of_the_users_runs_for_each_layer_in_a_replay_too():
+    class Noise(nn.Module):
+        def forward(self, distances):
+            return torch.randn(2, len(distances))
+
+    encoder, x, noise, outputs = Encoder(3, 16, 2, 32).eval(), torch.randn(1, 9, 16), Noise(), []
+    for block in encoder.blocks:
+        block.attn.position_bias = noise
+    for _ in range(2):
+        torch.manual_seed(0)
+        outputs.append(encoder(x)[0])
+    assert torch.equal(*outputs)
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)

@@ -75,7 +75,11 @@ def test_float64_attends_to_each_long_sequence_alone(side, need_weights, monkeyp
     calls, run = [], sequences.run
     monkeypatch.setattr(sequences, "run", lambda *given: calls.append(1) or run(*given))
     mask = mask_of([20, 0, 150, 1], 150, side)
-    assert_matches_reference(encoder, x, mask, need_weights=need_weights)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_matches_reference(encoder, x, mask, need_weights=need_weights)
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert calls
 
 

@@ -153,7 +153,8 @@ class MultiHeadSelfAttention(Layer):
             return None
         dtype = torch.promote_types(call.dtype, torch.float32)
         arguments = self.position_bias, self.num_heads, dtype, call.backend.device
-        return call.backend.by_length(ByLength(_bias_table, arguments))
+        ours = type(self.position_bias).__module__.startswith("prenorm.")
+        return call.backend.by_length(ByLength(_bias_table, arguments, None if ours else self))
 
     def extra_repr(self) -> str:
         names = "num_heads", "num_kv_heads", "head_size", "scale", "dropout", "window"

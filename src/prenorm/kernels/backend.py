@@ -32,6 +32,8 @@ class ByLength(NamedTuple):
 
     function: Callable[..., Tensor]
     arguments: tuple[Any, ...]
+    owner: object = None
+    """Equal tables are made once in a replay. This sets one apart whose function may be random."""
 
     def make(self, length: int) -> Tensor:
         return self.function(*self.arguments, length)

@@ -40,4 +40,5 @@ def run(
     pairs = zip(rows.split_with_sizes(sizes), positions.split_with_sizes(sizes), strict=True)
     places = torch.cat([(starts[:, None] + keys).flatten() for starts, keys in pairs])
     planes = torch.arange(heads, device=places.device)[:, None] * length**2
-    return out, values.new_zeros(layout.batch, heads, length, length).put_(planes + places, values)
+    maps = values.new_zeros(layout.batch * heads * length**2).index_put_((planes + places,), values)
+    return out, maps.view(layout.batch, heads, length, length)

@@ -13,7 +13,7 @@ from prenorm.runtime import internals
 
 def frozen_linear(linear: nn.Linear, dtype: torch.dtype) -> nn.Module:
     """A copy that multiplies in `dtype`, and returns the original's dtype."""
-    on_cpu = linear.weight.is_cpu
+    on_cpu, dtype = linear.weight.is_cpu, dtype if linear.weight.numel() else torch.float32
     if on_cpu and not library.why_unavailable():
         # Where half precision is not multiplied as such, widening the weight once is the fastest.
         widened = dtype.itemsize == 2 and not hardware.has_matrix_units(dtype)

@@ -14,7 +14,6 @@ from prenorm.kernels.cpu.recorder import FLOATS, Promise, Recorder
 from prenorm.maps.selection import resolve_indices
 from prenorm.runtime.layout import Layout
 
-_HAS_BFLOAT16 = bool(hardware.TARGET and hardware.TARGET.multiplies_bfloat16)
 MOST_ROWS = 16  # of the maps, that the kernel takes one by one
 
 
@@ -42,7 +41,8 @@ def record_attention(
     window = attention.window
     keys = PADDED if layout.indices is None else PACKED
     q = recorder.regroup(q, keys if layout.skip_padding else PADDED)
-    rounds = recorder.rounds and _HAS_BFLOAT16 and not attention.dropout_p
+    rough = v.view_of is not None and v.view_of[0].rough
+    rounds = rough and hardware.MULTIPLIES_BFLOAT16 and not attention.dropout_p
     before, after = (window.before, window.after) if window else (None, None)
     options = graph.Attend(
         heads=attention.heads,
@@ -86,6 +86,7 @@ def _record_maps(recorder: Recorder, out: Promise, attention: AttentionSpec) -> 
 
 
 def _numbers(numbers: Sequence[int] | None, length: int) -> Tensor:
+    """The same at any length."""
     return torch.tensor(numbers, device="cpu")
 
 

@@ -179,34 +179,40 @@ def rounded(x: Matrix, lead: Shape, steps: list[Any]) -> Matrix:
 
 
 def _read_in_low_precision(graph: Graph, order: list[int]) -> set[int]:
-    """The steps whose result may as well be stored in bf16, as all that read it round it."""
+    """The steps whose result is stored in bf16, as all that read it keep no more digits."""
     exact: set[int | None] = {*graph.outputs}
     for index in reversed(order):
-        node = graph.nodes[index]
+        node, rough = graph.nodes[index], 0  # how many of its first inputs need no more than bf16
         if node.kind in ("Dense", "Attend") and node.options.operands != FLOAT32:
-            rounding = 1 if node.kind == "Dense" else 3
-        else:
-            rounding = node.kind == "Columns" and index not in exact
-        exact.update(node.inputs[rounding:])
-    return {index for index in order if index not in exact}
+            rough = 1 if node.kind == "Dense" else 3
+        elif node.kind == "Show" or (node.kind == "Columns" and index not in exact):
+            rough = 1  # maps do not read the attention's output at all
+        exact.update(node.inputs[rough:])
+    return {i for i in order if i not in exact}
 
 
 def fuse_norms(steps: Sequence[Any], kept: Collection[Buffer]) -> list[Any]:
     """Each norm joins the linear layer after it, and is stored only if more than that reads it."""
     uses, fused = Counter(buffer for step in steps for buffer in buffers_in(step)), list(steps[:1])
     for norm, step in itertools.pairwise(steps):
-        follows = isinstance(norm, records.Norm) and isinstance(step, records.Linear)
-        if follows and step.x == norm.out != step.epilogue.residual and norm.size == norm.x.columns:
+        if _feeds(norm, step):
             out = norm.out.address.variable
-            unread = uses[out] == 2 and out not in kept
+            private = uses[out] == 2 and out not in kept  # one step writes it, and one reads it
             # A result that is stored in half precision must be read as it was stored.
-            if unread or norm.out.dtype in (FLOAT32, step.operands):
-                fused[-1] = step._replace(
-                    x=norm.x, norm=norm._replace(out=Matrix()) if unread else norm
-                )
+            if private or norm.out.dtype in (FLOAT32, step.operands):
+                inner = norm._replace(out=Matrix()) if private else norm
+                fused[-1] = step._replace(x=norm.x, norm=inner)
                 continue
         fused.append(step)
     return fused
+
+
+def _feeds(norm: Any, linear: Any) -> bool:
+    """Whether these are a norm over whole rows and a layer whose jobs can compute it."""
+    if not (isinstance(norm, records.Norm) and isinstance(linear, records.Linear)):
+        return False
+    has_jobs, adds_it = linear.epilogue.out.columns > 0, linear.epilogue.residual == norm.out
+    return linear.x == norm.out and norm.size == norm.x.columns and has_jobs and not adds_it
 
 
 def _needed(graph: Graph) -> list[int]:

@@ -32,6 +32,7 @@ def _target() -> Target | None:
 
 
 TARGET = _target()
+MULTIPLIES_BFLOAT16 = bool(TARGET and TARGET.multiplies_bfloat16)
 
 
 def has_matrix_units(dtype: torch.dtype) -> bool:

@@ -58,7 +58,7 @@ class PackedLinear(nn.Module):
     def record(self, x: Promise, recorder: Recorder) -> Promise:
         result = Promise(x.backend, x.lead, self.out_features, self.result)
         inputs = recorder.use(x), recorder.input(self.panels), recorder.input(self.offset)
-        recorder.rounds = self.operands != records.FLOAT32
+        result.rough = self.operands != records.FLOAT32
         return recorder.record(result, Dense(self.operands, packed=True), *inputs, None, None)
 
     def forward(self, x: Tensor) -> Tensor:

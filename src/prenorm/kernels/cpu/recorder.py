@@ -35,6 +35,8 @@ class Promise:
         """Its place in the graph that is being recorded."""
         self.view_of: tuple[Promise, int] | None = None
         """If it is some columns of another: that one, and the first of them."""
+        self.rough = False
+        """Whether a snapshot's linear layer made it in low precision."""
 
     def like(self, lead: Shape | None = None, dtype: torch.dtype | None = None) -> "Promise":
         result = Promise(self.backend, lead or self.lead, self.width, dtype or self.dtype)
@@ -70,8 +72,6 @@ class Recorder:
         """If it is a list, what has run is kept in it, for `replay`."""
         self.latest_table: tuple[Tensor, ByLength] | None = None
         """What the back end's `by_length` last returned, and was given."""
-        self.rounds = False
-        """Whether the latest linear layer was a snapshot's in low precision."""
 
     def input(self, tensor: Tensor | None, shape: Shape | None = None) -> int | None:
         if tensor is None:

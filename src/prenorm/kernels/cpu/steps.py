@@ -17,7 +17,6 @@ from prenorm.parts import Gated, LayerScale, Rotary, StochasticDepth
 from prenorm.runtime import modules
 
 MULTIPLIED = {dtype for dtype in FLOATS if not hardware.has_matrix_units(dtype)}
-_HAS_BFLOAT16 = bool(hardware.TARGET and hardware.TARGET.multiplies_bfloat16)
 _GELUS = {"none": records.GELU, "tanh": records.GELU_TANH}
 _ACTIVATIONS: dict[type, int] = {nn.SiLU: records.SILU, nn.ReLU: records.RELU}
 
@@ -66,14 +65,16 @@ class Steps:
         if not (agree and fits and dtype in MULTIPLIED):
             return None
         operands = (
-            records.BFLOAT16 if dtype == torch.bfloat16 and _HAS_BFLOAT16 else records.FLOAT32
+            records.BFLOAT16
+            if dtype == torch.bfloat16 and hardware.MULTIPLIES_BFLOAT16
+            else records.FLOAT32
         )
         recorder = self.recorder
         inputs = recorder.use(x), recorder.input(weight), recorder.input(bias), None, None
         result = recorder.record(
             Promise(x.backend, x.lead, outputs, dtype), Dense(operands), *inputs
         )
-        self._last_linear, recorder.rounds = (x, weight, bias), False
+        self._last_linear = x, weight, bias
         return result
 
     def _open_dense(self, x: Promise) -> graph.Node | None:

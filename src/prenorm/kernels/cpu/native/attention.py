@@ -15,7 +15,7 @@ from .matrices import (
     transpose,
     view,
 )
-from .records import FAR, FLOAT32, Attention, Matrix
+from .records import FLOAT32, Attention, Matrix
 from .scores import (
     HIDDEN,
     KEYS,
@@ -173,7 +173,7 @@ def _attend(a: Attention, head: int, span: Span, all_keys: Span, scratch: int) -
             )
             # Unless the queries are split, the next head is the next job.
             turn, turns = (
-                number * blocks + block if span.size >= seen.size else FAR,
+                number * blocks + block if span.size >= seen.size else chunks * blocks,
                 chunks * blocks,
             )
             _fetch(a.q, span, head + 1, size, turn, turns)

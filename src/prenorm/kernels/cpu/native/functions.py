@@ -36,7 +36,7 @@ def rough_exp(x: Vector) -> Vector:
 @inline
 def _rough_gelu(x: Vector) -> Vector:
     """For a result in bf16. Good to 1.3e-4, with a minimax fit of the CDF from -4 to 4."""
-    x = where(x < -4.0, full(-4), x)
+    x = where(x < -4.0, x - x - 4.0, x)  # -inf becomes NaN, as in the exact one
     t = where(x > 4.0, full(4), x)
     u = t * t
     p = ((u * -4.37688942e-10 + 5.05082044e-8) * u - 2.30951639e-6) * u + 5.73927444e-5

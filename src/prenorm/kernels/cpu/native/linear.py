@@ -29,15 +29,17 @@ from .matrices import (
 )
 from .norm import normalize
 from .pointwise import finish
-from .records import BYTE, FLOAT32, MOST_TOKENS, Linear, Matrix, line_bytes
+from .records import BYTE, FLOAT32, MOST_LANES, MOST_TOKENS, NORM_LINES, Linear, Matrix, line_bytes
 from .tiles import COLUMNS, ROWS, Tile, multiply_tile
 from .vectors import absolute, full, largest, store_bytes, store_number, total, where
 
 # Measured on a Zen 5, with 1 MiB of L2 cache.
 BLOCK_BYTES = 1 << 19  # of the tokens in one job
 FEW_TOKENS = 48  # from these on, a job's products hide the time in which the weight is fetched
+BYTES_A_TOKEN = 32  # fewer tokens do so for a narrow weight: one for so many bytes of its width
 CHUNK = 768  # the depth, in lanes, that all tiles pass before the next
 GROUP = 96  # outputs of a weight in place that are finished together
+assert COLUMNS <= MOST_LANES and max(2 * GROUP, COLUMNS) <= MOST_TOKENS  # or scratch is too small
 
 _line_bytes = inline(line_bytes)
 
@@ -59,7 +61,7 @@ def _depth(p: Linear) -> int:
 
 @inline
 def _many(p: Linear) -> bool:
-    """Whether the tokens take the lanes. A sum across them costs as much as one in eight idle."""
+    """Whether the tokens take the lanes. If over an eighth would be idle, the depth is better."""
     rows = p.x.rows
     return not p.packed and rows > FEW_TOKENS and 7 * round_up(rows, 2 * LANES) <= 8 * rows
 
@@ -75,13 +77,14 @@ def _grid(p: Linear, threads: int) -> tuple[int, int]:
     """Into how many parts the tokens and the outputs are cut."""
     (height, width), rows = _units(p), max(1, p.x.rows)
     fitting = min(MOST_TOKENS, max(FEW_TOKENS, BLOCK_BYTES // (4 * _depth(p) + 1)))
-    down = ceil_div(ceil_div(rows, height), (COLUMNS if _many(p) else fitting) // height)
-    # Threads that share the tokens each read the whole weight, which pays sooner if it is small.
+    needed = ceil_div(ceil_div(rows, height), (COLUMNS if _many(p) else fitting) // height)
+    # Threads that share the tokens each read the whole weight. That pays sooner if it is small.
     narrow = min(p.x.columns, p.epilogue.out.columns) * itemsize(p.operands)
-    down = max(down, min(threads, rows // min(FEW_TOKENS, max(ROWS, narrow // 32))))
-    down = round_up(down, threads) if down > threads else down
+    worthwhile = rows // min(FEW_TOKENS, max(ROWS, narrow // BYTES_A_TOKEN))
+    down = round_up(needed, threads) if needed > threads else max(needed, min(threads, worthwhile))
     across = min(ceil_div(threads, down), ceil_div(p.epilogue.out.columns, width))
-    return min(max(down, threads // max(1, across)), ceil_div(rows, max(height, ROWS))), across
+    for_all_threads, most = threads // max(1, across), ceil_div(rows, max(height, ROWS))
+    return min(max(down, for_all_threads), most), across
 
 
 @inline
@@ -171,6 +174,7 @@ def _by_panels(p: Linear, share: Share, tokens: Panel, scratch: int) -> None:
                     tile_height(share.rows - row, tiles - number),
                     below(sums, row * (chunks > 1)),
                 )
+                # Each tile fetches its share of a packed chunk, and else two rows of every four.
                 skipped = number * lanes if p.packed else number % 2 * 2
                 prefetch_rows(part(e.out, top, rows * last, left, columns), 0, rows)
                 prefetch_rows(part(e.residual, top, rows * last, left, columns), 0, rows)
@@ -243,11 +247,11 @@ def _tokens_along_lanes(p: Linear, share: Share, tokens: Panel, scratch: int, sp
 
 @separate
 def linear(p: Linear, job: int, threads: int, scratch: int) -> None:
-    """Scratch memory holds three lines for `_prepare`, then the sums, then the tokens."""
+    """Scratch memory holds the lines for `_prepare`, then the sums, then the tokens."""
     (down, across), (height, width) = _grid(p, threads), _units(p)
     top, rows = _cut(p.x.rows, height, job // across, down)
     left, columns = _cut(p.epilogue.out.columns, width, job % across, across)
-    share, sums = Share(top, rows, left, columns), scratch + 3 * _line_bytes(p.x.columns)
+    share, sums = Share(top, rows, left, columns), scratch + NORM_LINES * _line_bytes(p.x.columns)
     block = sums + 4 * COLUMNS * MOST_TOKENS
     tokens = _prepare(p, share, scratch, block)
     if not _many(p):

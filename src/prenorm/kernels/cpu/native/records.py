@@ -236,6 +236,8 @@ class Launch(NamedTuple):
 RECORD_BYTES = 2048  # at the start of a thread's scratch memory, for the record of the current step
 PRODUCT_BYTES = 3 << 19
 MOST_TOKENS = 192  # in one job of a linear layer
+MOST_LANES = 64  # in a row of a tile, on any CPU
+NORM_LINES = 3  # for a row, the weight and the bias
 
 
 def line_bytes(columns: int) -> int:
@@ -245,10 +247,10 @@ def line_bytes(columns: int) -> int:
 
 def scratch_bytes(record: object) -> int:
     """What one thread needs for a step."""
-    if isinstance(record, Linear):  # a block of tokens, and the same transposed
-        return PRODUCT_BYTES + 132 * line_bytes(record.x.columns)
+    if isinstance(record, Linear):  # the norm's lines, a block of tokens, and the same transposed
+        return PRODUCT_BYTES + (NORM_LINES + 2 * MOST_LANES) * line_bytes(record.x.columns)
     if isinstance(record, Norm):
-        return 4 * line_bytes(record.size)
+        return NORM_LINES * line_bytes(record.size)
     if isinstance(record, Attention):
         return 4 * ((record.head_size + 32) * 2048 + (1 << 15))
     if isinstance(record, (NormBackward, AttentionMaps, AttentionDeltas, AttentionBackward)):

@@ -137,7 +137,8 @@ class Cpu(Backend):
                 self.stream(self.materialize(y)) for y in super().split_heads(x, counts, head_size)
             ]
         width = counts[0] * head_size
-        two = self.steps.without_padded_keys(x, width) if self._much_padding(width) else None
+        worth_two = len(counts) > 1 and self._much_padding(width)
+        two = self.steps.without_padded_keys(x, width) if worth_two else None
         sources = two or [x]
         whole, start, views = sources[0], 0, []
         for count in counts:

@@ -58,6 +58,14 @@ class Gated(nn.Module):
 
 
 @inlinable
+class QuickGELU(nn.Module):
+    """x * sigmoid(1.702 x), as in CLIP."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(1.702 * x)
+
+
+@inlinable
 class LayerScale(nn.Module):
     """x * weight, with one learned factor for each channel, starting at `initial`."""
 

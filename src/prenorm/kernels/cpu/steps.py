@@ -13,12 +13,16 @@ from prenorm.kernels.cpu.native import records
 from prenorm.kernels.cpu.packed import PackedLinear
 from prenorm.kernels.cpu.recorder import FLOATS, Promise, Recorder, is_plain
 from prenorm.kernels.cpu.rotary import table_of
-from prenorm.parts import Gated, LayerScale, Rotary, StochasticDepth
+from prenorm.parts import Gated, LayerScale, QuickGELU, Rotary, StochasticDepth
 from prenorm.runtime import modules
 
 MULTIPLIED = {dtype for dtype in FLOATS if not hardware.has_matrix_units(dtype)}
 _GELUS = {"none": records.GELU, "tanh": records.GELU_TANH}
-_ACTIVATIONS: dict[type, int] = {nn.SiLU: records.SILU, nn.ReLU: records.RELU}
+_ACTIVATIONS: dict[type, int] = {
+    nn.SiLU: records.SILU,
+    nn.ReLU: records.RELU,
+    QuickGELU: records.QUICK_GELU,
+}
 
 
 class Steps:

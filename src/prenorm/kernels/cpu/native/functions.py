@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .language import Vector, inline
-from .records import GELU, GELU_TANH, RELU, ROUGH_GELU, SILU, Dropout
+from .records import GELU, GELU_TANH, QUICK_GELU, RELU, ROUGH_GELU, SILU, Dropout
 from .vectors import ROUNDER, absolute, full, hash_passes, load_integer, power_of_two, where
 
 _LOG_2_HIGH = 355 / 512  # so few bits that its multiples are exact
@@ -67,6 +67,8 @@ def activate(kind: int, x: Vector) -> Vector:
         return _rough_gelu(x)
     if kind == RELU:
         return where(x < 0.0, full(0), x)
+    if kind == QUICK_GELU:
+        return x * _sigmoid(x * 1.702)
     # With a tanh, GELU is x times the sigmoid of a cubic.
     return x * _sigmoid(x if kind == SILU else (x * x * 0.044715 + 1.0) * x * (4 * _NORMAL_PEAK))
 
@@ -83,6 +85,8 @@ def times_slope(kind: int, x: Vector, grad: Vector) -> Vector:
     if kind == GELU_TANH:
         inner = (x * x * 0.044715 + 1.0) * x * (4 * _NORMAL_PEAK)
         inner_slope = (x * x * (3 * 0.044715) + 1.0) * (4 * _NORMAL_PEAK)
+    if kind == QUICK_GELU:
+        inner, inner_slope = x * 1.702, full(1.702)
     gate = _sigmoid(inner)
     return grad * (gate + x * gate * _sigmoid(0.0 - inner) * inner_slope)  # 1 - gate would cancel
 

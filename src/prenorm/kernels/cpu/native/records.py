@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 FLOAT32, BFLOAT16, FLOAT16, BYTE = range(4)  # the dtypes of a matrix
-IDENTITY, GELU, GELU_TANH, SILU, RELU, ROUGH_GELU = range(6)  # activations
+IDENTITY, GELU, GELU_TANH, SILU, RELU, ROUGH_GELU, QUICK_GELU = range(7)  # activations
 LAYER_NORM, RMS_NORM, SCALE_ONLY = range(3)
 
 NORM_ROWS = 32  # tokens whose share of a norm's weight gradients is summed in one row

@@ -1,6 +1,7 @@
 """Multi-head self-attention."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -123,11 +124,20 @@ class MultiHeadSelfAttention(Layer):
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
         attention = self._describe(call)
-        q, k, v = call.split_heads(call(self.qkv, x), attention)
+        q, k, v = self._project(x, call, attention)
         q, k = call(self.q_norm, q), call(self.k_norm, k)
         q, k = call.positional(self.rotary, q), call.positional(self.rotary, k)
         x, weights = call.attend_heads(q, k, v, attention)
-        return call(self.post, call(self.out, x)), weights
+        return self._output(x, call), weights
+
+    def _project(self, x: Stream, call: Call, attention: AttentionSpec) -> Sequence[Stream]:
+        return call.split_heads([call(self.qkv, x)], attention)
+
+    def _output(self, x: Stream, call: Call) -> Stream:
+        return call(self.post, call(self.out, x))
+
+    def _dropout_rate(self) -> float:
+        return float(self.dropout) if self.training else 0.0
 
     def _describe(self, call: Call) -> AttentionSpec:
         """What a kernel is to compute in this call."""
@@ -144,7 +154,7 @@ class MultiHeadSelfAttention(Layer):
             attn_mask=with_four_dims("attn_mask", request.attn_mask, layout, heads, device),
             attn_bias=with_four_dims("attn_bias", request.attn_bias, layout, heads, device),
             position_bias=self._bias_by_distance(call),
-            dropout_p=float(self.dropout) if self.training and self.dropout else None,
+            dropout_p=self._dropout_rate() or None,
             maps=resolve(request.need_weights, heads, layout.length),
         )
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from prenorm.kernels.attention import AttentionSpec
 from prenorm.kernels.backend import Stream
-from prenorm.runtime import checks, external, internals, modules
+from prenorm.runtime import checks, equivalents, external, internals, modules
 from prenorm.runtime.request import Request
 from prenorm.runtime.route import Route
 
 
-class Call:
+class Call(modules.Runner):
     """One call of an encoder, a block or an attention: its route, and what was asked of it."""
 
     def __init__(self, route: Route, request: Request, dtype: torch.dtype) -> None:
@@ -100,7 +100,13 @@ class Call:
         if module is None:
             return x
         if not self.can_inline(module):
-            return self.backend.stream(module(self.backend.materialize(x)))
+            same = equivalents.equivalent_of(module, x.dtype) if self.route.may_inline else module
+            if same is module:
+                return self.backend.stream(module(self.backend.materialize(x)))
+            module = same
+        if isinstance(module, modules.Composite):
+            out: Stream = module.compute(x, self)
+            return out
         if isinstance(module, nn.Sequential):
             for step in module:
                 x = self(step, x)
@@ -108,6 +114,9 @@ class Call:
         if isinstance(module, (nn.LayerNorm, nn.RMSNorm, nn.Linear)):
             checks.check_dtype(x.dtype, module.weight, self.dtype)
         return self.backend.run(module, x)
+
+    def combine(self, function: Callable[..., Tensor], *inputs: Any, **options: Any) -> Stream:
+        return self.backend.stream(function(*map(self.backend.materialize, inputs), **options))
 
     def positional(self, module: nn.Module | None, x: Stream) -> Stream:
         """`module(x)`, for a module that must be given (B, T, ...) unless it is inlined."""
@@ -136,11 +145,14 @@ class Call:
         out, weights = external.call_block(block, self.backend.unpack(x), self.layout, self.request)
         return self.backend.pack(out), weights
 
-    def split_heads(self, qkv: Stream, attention: AttentionSpec) -> Sequence[Stream]:
-        """The output of the projection -> q, k and v, each (..., heads, d)."""
+    def split_heads(self, qkv: Sequence[Stream], attention: AttentionSpec) -> Sequence[Stream]:
+        """The output of one projection, or of three -> q, k and v, each (..., heads, d)."""
         kv_heads = attention.kv_heads or attention.heads
-        counts = attention.heads, kv_heads, kv_heads
-        return self.backend.split_heads(qkv, counts, attention.head_size)
+        counts, size = (attention.heads, kv_heads, kv_heads), attention.head_size
+        if len(qkv) == 1:
+            return self.backend.split_heads(qkv[0], counts, size)
+        pairs = zip(qkv, counts, strict=True)
+        return [self.backend.split_heads(x, (count,), size)[0] for x, count in pairs]
 
     def attend_heads(
         self, q: Stream, k: Stream, v: Stream, attention: AttentionSpec

@@ -5,7 +5,8 @@ plain formulas. Without an optional one, the next fastest operator runs.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import torch
@@ -46,26 +47,56 @@ def has_global_hooks() -> bool:
 
 def hooks_of(module: nn.Module) -> list[Any]:
     """Those that fire when it is called, or in the backward pass of that call."""
-    return [hook for name in _HOOKS for hook in getattr(module, name, {}).values()]
+    hooks = [hook for name in _HOOKS for hook in getattr(module, name, {}).values()]
+    return [hook for hook in hooks if not _is_idle(hook)]
+
+
+def _is_idle(hook: object) -> bool:
+    """`transformers` leaves these behind. They act only within a forward of its own."""
+    return getattr(hook, "__name__", None) == "output_capturing_hook"
+
+
+@contextmanager
+def without_hooks(model: nn.Module) -> Iterator[None]:
+    """For a call that none of the user's hooks is to see."""
+    tables = [getattr(module, name, {}) for module in model.modules() for name in _HOOKS]
+    entries = [table.copy() for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, own in zip(tables, entries, strict=True):
+            table.update(own)
 
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook sees its input or output. Pruning's hook touches only the weight."""
-    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if module._backward_hooks or module._backward_pre_hooks or _has_forward_hook(module):
         return True
     hooks = module._forward_pre_hooks
     return bool(hooks) and not all(isinstance(hook, BasePruningMethod) for hook in hooks.values())
 
 
+def _has_forward_hook(module: nn.Module) -> bool:
+    hooks = module._forward_hooks
+    return bool(hooks) and not all(_is_idle(hook) for hook in hooks.values())
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether one was set on the instance."""
+    return "forward" in module.__dict__ and SEALED not in module.__dict__
+
+
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling it runs its class's `forward` and nothing else, on plain weights."""
     if (
-        module._forward_hooks
+        _has_forward_hook(module)
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None
-        or ("forward" in module.__dict__ and SEALED not in module.__dict__)
+        or has_own_forward(module)
     ):
         return False
     for parameter in module._parameters.values():
@@ -77,6 +108,25 @@ def is_untouched(module: nn.Module) -> bool:
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Unlike `named_children`, with repeats, and at a tenth of the cost."""
     return dict(module.named_children()) if LACKING else module._modules
+
+
+def set_children(module: nn.Module, **children: nn.Module | None) -> None:
+    """Past its `__setattr__`."""
+    module._modules.update(children)
+
+
+def leave_out_of_replicas(module: nn.Module, *names: str) -> None:
+    """`nn.DataParallel` copies a module's attributes, which would still refer to the original."""
+    vars(module).pop("_replicate_for_data_parallel", None)
+    if names:
+        vars(module)["_replicate_for_data_parallel"] = functools.partial(_replica, module, names)
+
+
+def _replica(module: nn.Module, names: Iterable[str]) -> nn.Module:
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    for name in (*names, "_replicate_for_data_parallel"):
+        vars(replica).pop(name, None)
+    return replica
 
 
 def tables_of(module: nn.Module) -> Iterable[dict[Any, Any]]:
@@ -177,6 +227,13 @@ _is_tracing = _optional("jit.is_tracing")
 def is_exporting() -> bool:
     """By torch.export or jit.trace. If traced, `is_exporting` is true under compile in 2.11."""
     return bool(torch.compiler.is_exporting() or (_is_tracing and _is_tracing()))
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether no branch may depend on its values."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+        return True
+    return is_exporting() or under_transform()
 
 
 assume: Callable[[bool], None] = _optional("_check") or (lambda condition: None)

@@ -3,9 +3,10 @@
 To *inline* a module is to compute what it would, on the back end's operators, without calling it.
 """
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from prenorm.runtime import internals
 
@@ -20,6 +21,33 @@ _MIXERS = (
     *(nn.AvgPool1d, nn.MaxPool1d, nn.AdaptiveAvgPool1d, nn.AdaptiveMaxPool1d, nn.Dropout1d),
     *(nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm1d, nn.GroupNorm),
 )
+
+
+class Runner:
+    """Runs the steps of a `Composite` on plain tensors. `Call` runs them on a back end."""
+
+    def __call__(self, module: nn.Module | None, x: Any) -> Any:
+        return x if module is None else module(x)
+
+    def combine(self, function: Callable[..., Tensor], *inputs: Any, **options: Any) -> Any:
+        """A function of torch's that works token by token."""
+        return function(*inputs, **options)
+
+
+class Composite(nn.Module):
+    """A token-wise module that is written as steps, so that each of them can be inlined."""
+
+    def compute(self, x: Any, call: Runner) -> Any:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Any:
+        return self.compute(x, Runner())
+
+
+@internals.constant_when_compiled
+def qualified_name(kind: type) -> str:
+    """By this, a class of another library is known without importing that."""
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def inlinable(cls: Class) -> Class:
@@ -46,12 +74,17 @@ def why_padded(root: nn.Module) -> str | None:
             if internals.is_watched(child):
                 return f"{_name_of(child, root)} has a hook"
             known = type(child) in _INLINABLE
-            given_tokens = token_wise and (known or name != "attn")  # another attn gets (B, T, D)
+            # Another attn gets (B, T, D). A view's layer is not called, and has its own survey.
+            given_tokens = token_wise and (known or name != "attn") and not _is_viewed(parent, name)
             if given_tokens and not known and _mixes_tokens(child):
                 return f"{_name_of(child, root)} does not work token by token"
             if internals.children_of(child):
                 parents.append((child, given_tokens))
     return None
+
+
+def _is_viewed(parent: nn.Module, name: str) -> bool:
+    return name == "layer" and type(parent) in _INLINABLE and not isinstance(parent, nn.Sequential)
 
 
 def _mixes_tokens(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prenorm.runtime.checks import check_input
+from prenorm.runtime.internals import is_traced
 from prenorm.runtime.layout import Layout
 
 
@@ -22,6 +23,9 @@ def pool(
         hidden, padding_mask = layout.scatter(hidden.values()), layout.mask
     if how not in ("mean", "first"):
         raise ValueError(f'how is "mean" or "first"; got {how!r}')
+    seen = padding_mask is not None and padding_mask.is_cpu and not is_traced(padding_mask)
+    if (padding_mask is None or (seen and not padding_mask.any())) and hidden.shape[1]:
+        return hidden.mean(1) if how == "mean" else hidden[:, 0].clone()
     if padding_mask is None:
         padding_mask = hidden.new_zeros(hidden.shape[:2], dtype=torch.bool)
     real = ~padding_mask

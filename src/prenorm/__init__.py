@@ -4,6 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
+from prenorm.acceleration.installing import accelerate, restore
 from prenorm.attention import MultiHeadSelfAttention
 from prenorm.biases import ALiBi, RelativeBias
 from prenorm.block import PostNormBlock, TransformerBlock
@@ -35,6 +36,7 @@ __all__ = [
     "StochasticDepth",
     "TransformerBlock",
     "Window",
+    "accelerate",
     "explain",
     "feed_forward",
     "freeze",
@@ -42,6 +44,7 @@ __all__ = [
     "pool",
     "reference",
     "relevance",
+    "restore",
     "rollout",
 ]
 

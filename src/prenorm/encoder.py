@@ -127,13 +127,18 @@ class Encoder(Layer):
         """L + 1 tensors (B, T, D): the input, then each block's output, before the final norm."""
         request = Request(head_mask=head_mask, attn_mask=attn_mask, attn_bias=attn_bias)
         call = self._start(x, padding_mask, self.skip_padding, request)
-        states, stream = [x], call.enter(x, self._normalizes_first)
+        return self._states(x, call)[0]
+
+    def _states(self, x: Tensor, call: Call) -> tuple[list[Tensor], list[Tensor | None], Stream]:
+        """The hidden states, each layer's maps, and the stream before the final norm."""
+        states, maps, stream = [x], [], call.enter(x, self._normalizes_first)
         for block, its_call in self._calls(call):
-            stream, _ = self._run_block(block, stream, its_call)
+            stream, weights = self._run_block(block, stream, its_call)
             states.append(call.leave(stream))
+            maps.append(call.maps(weights))
             # Anew, so that the later states have a gradient in this one.
             stream = call.enter(states[-1], self._normalizes_first)
-        return states
+        return states, maps, stream
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, list[Stream | None]]:
         maps = []
@@ -145,7 +150,8 @@ class Encoder(Layer):
     def _calls(self, call: Call) -> Iterator[tuple[nn.Module, Call]]:
         """Each block, with its share of what the call asks for."""
         request, blocks = call.request, self.blocks
-        if self._checkpoints():  # the second run reads them, when they may have been refilled
+        if any(self._checkpoints(block) for block in blocks):
+            # The second run reads them, when they may have been refilled.
             copies: dict[str, Any] = {name: x.clone() for name, x in request.tensors().items()}
             request = request._replace(**copies)
         asked, factors = per_layer(request.need_weights, len(blocks)), request.head_mask
@@ -158,7 +164,7 @@ class Encoder(Layer):
             yield block, call.asking(request._replace(need_weights=asked[layer], head_mask=own))
 
     def _run_block(self, block: nn.Module, x: Stream, call: Call) -> tuple[Stream, Stream | None]:
-        if not self._checkpoints():
+        if not self._checkpoints(block):
             return call.block(block, x)
 
         def run(x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -169,8 +175,12 @@ class Encoder(Layer):
         out, weights = checkpoint(block, run, call.backend.materialize(x))
         return call.backend.stream(out), weights
 
-    def _checkpoints(self) -> bool:
-        return self.checkpoint and torch.is_grad_enabled() and not internals.under_transform()
+    def _checkpoints(self, block: nn.Module) -> bool:
+        wanted = torch.is_grad_enabled() and self._wants_checkpoint(block)
+        return wanted and not internals.under_transform()
+
+    def _wants_checkpoint(self, block: nn.Module) -> bool:
+        return self.checkpoint
 
     def _normalizes_first(self) -> bool:
         return all(isinstance(block, Layer) and block._normalizes_first() for block in self.blocks)

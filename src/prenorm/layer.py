@@ -16,27 +16,44 @@ from prenorm.runtime.context import Intercepted, interception
 from prenorm.runtime.layout import compute_dtype
 from prenorm.runtime.request import Request
 
+ACCELERATED = (
+    "_accelerated"  # under this name, a module keeps the forward that `accelerate` gave it
+)
+
 
 class Layer(nn.Module):
     """A module that starts a `Call` when it is called, or joins its parent's when inlined."""
 
     d_model: int | None
+    remembers = True  # whether it keeps recordings of its own
 
     def compute(self, x: Stream, call: Call) -> tuple[Stream, Any]:
         """Its formula: the output, and the maps or a list of them. `call(m, x)` is `m(x)`."""
         raise NotImplementedError
 
     def _run(
-        self, x: Tensor, padding_mask: Tensor | None, skip_padding: bool, request: Request
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None,
+        skip_padding: bool,
+        request: Request,
+        memory: replay.Memory | None = None,
     ) -> list[Any]:
-        """The output, then the maps of each attention or `None`."""
+        """The output, then the maps of each attention or `None`.
+
+        Args:
+            memory: one that the caller has just checked.
+        """
         plain = (
             request.head_mask is None and request.attn_mask is None and request.attn_bias is None
         )
-        may_replay = plain and not (
-            torch.is_grad_enabled() or torch.compiler.is_compiling() or internals.LACKING
+        may_replay = (
+            plain
+            and (self.remembers or memory is not None)
+            and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or internals.LACKING)
         )
-        memory = replay.memory_of(self) if may_replay else None
+        if may_replay and memory is None:
+            memory = replay.memory_of(self)
         call = self._start(x, padding_mask, skip_padding, request, surveyed=memory is not None)
         x = call.clean(x, self._normalizes_first)
 
@@ -103,3 +120,13 @@ def first_layer(module: nn.Module) -> Layer | None:
         return module
     found = [each for each in module.modules() if isinstance(each, Layer)]
     return found[0] if found else None
+
+
+def accelerated_in(model: nn.Module) -> list[Any]:
+    """The forwards that `accelerate` has set in it."""
+    return [vars(each)[ACCELERATED] for each in model.modules() if ACCELERATED in vars(each)]
+
+
+def views_in(model: nn.Module) -> list[Any]:
+    """The encoders that run its accelerated parts. They are none of its children."""
+    return [each.view for each in accelerated_in(model) if getattr(each, "view", None)]

@@ -77,9 +77,14 @@ class Intercepted(BaseException):
         self.layer, self.call, self.x = layer, call, x
 
 
+class Declined(BaseException):
+    """Tells `explain` why an accelerated model is about to run its own code."""
+
+
 class _Interception(threading.local):
     def __init__(self) -> None:
         self.active = False
+        self.note: str | None = None  # why an accelerated model computes its padding
 
 
 interception = _Interception()

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from prenorm.attention import MultiHeadSelfAttention
 from prenorm.encoder import Encoder
 from prenorm.kernels.cpu.packed import PackedLinear
-from prenorm.layer import Layer, first_layer
+from prenorm.layer import Layer, first_layer, views_in
 from prenorm.runtime.call import Call
-from prenorm.runtime.context import Intercepted, interception
+from prenorm.runtime.context import Declined, Intercepted, interception
 from prenorm.serving.linear import FrozenLinear
 
 
@@ -24,7 +24,7 @@ class Explanation:
     """The route of one call. Print it."""
 
     backend: str
-    """`"cpu"`, `"cuda"`, `"stock"` or `"reference"`."""
+    """`"cpu"`, `"cuda"`, `"stock"` or `"reference"`; `"own"` for a model's own code."""
     packed: bool
     """Whether the norms and linear layers run on real tokens alone."""
     tokens: int
@@ -38,6 +38,8 @@ class Explanation:
     """The route of each block, where an encoder has to call them one by one."""
 
     def __str__(self) -> str:
+        if self.backend == "own":
+            return f"back end   the model's own code\nslower     {self.reasons[0]}"
         layout = "packed" if self.packed else "padded"
         lines = [
             f"back end   {self.backend}",
@@ -60,9 +62,12 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     A model that contains an encoder, a block or an attention runs until it calls the first of
     these. Instead of the model's arguments, that layer's (B, T, D) input may be given.
     """
-    layer = first_layer(module)
+    layer = first_layer(module) or next(iter(views_in(module)), None)
     if layer is None:
-        raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
+        raise TypeError(
+            f"{type(module).__name__} holds no encoder, block or attention of prenorm, "
+            "and is not accelerated"
+        )
     first, problems = args[0] if args else kwargs.get("x"), []
     # The ways to read the arguments. The first that reaches a layer holds.
     readings = [] if layer is module else [functools.partial(module, *args, **kwargs)]
@@ -73,12 +78,15 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
             kwargs["key_padding_mask"] = kwargs.pop("padding_mask")
         readings.append(functools.partial(layer.forward, *args, **kwargs))
     for reading in readings:
+        interception.note = None
         try:
             start = _intercept(reading)
+        except Declined as declined:
+            return Explanation("own", False, 0, 0, "the model's", "the model's", declined.args)
         except Exception as problem:
             problems.append(problem)
         else:
-            return _explain(start)
+            return _explain(start, interception.note)
     raise problems[0]
 
 
@@ -95,7 +103,7 @@ def _intercept(function: Callable[..., object], *args: Any, **kwargs: Any) -> In
     raise ValueError("this call reaches no encoder, block or attention of prenorm")
 
 
-def _explain(start: Intercepted) -> Explanation:
+def _explain(start: Intercepted, why_unskipped: str | None = None) -> Explanation:
     layer, call = start.layer, start.call
     route, layout = call.route, call.layout
     tokens = real = layout.batch * layout.length
@@ -103,7 +111,7 @@ def _explain(start: Intercepted) -> Explanation:
         real -= int(layout.mask.sum())
     reasons = [route.why_padded, route.why_stock]
     if real < tokens and not layout.skip_padding:
-        reasons.append("skip_padding=False asks for the padded positions too")
+        reasons.append(why_unskipped or "skip_padding=False asks for the padded positions too")
     kernels, blocks = [], []
     for kernel, refusals, block in _attentions(layer, call, start.x):
         kernels.append(kernel)

@@ -1,16 +1,18 @@
 """`freeze`: a snapshot for inference. It is the same forward, with other linear layers in it."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from prenorm.acceleration.views import BlockView
 from prenorm.copying import copy_of
 from prenorm.encoder import Encoder
 from prenorm.kernels.cpu import hardware
 from prenorm.kernels.operator import call_without_autocast
-from prenorm.layer import Layer
+from prenorm.layer import Layer, accelerated_in, views_in
 from prenorm.runtime import internals, route
 from prenorm.serving.graphs import GraphedEncoder, Recorder
 from prenorm.serving.guards import refuse, seal
@@ -25,7 +27,7 @@ def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
     """An inference-only copy of `module`, called as it is. The original is untouched.
 
     Args:
-        module: a block, an encoder, a pretrained model, or any model that contains them.
+        module: a block, an encoder, an accelerated model, or any model that contains them.
         precision: that of the blocks' linear layers; `None` keeps the module's own. The residual
             stream, the norms and the softmax keep the module's dtype.
     """
@@ -34,15 +36,28 @@ def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
     if isinstance(module, Frozen):
         raise TypeError("this module is frozen already; freeze the original")
     snapshot = copy_of(module).eval().requires_grad_(False)
-    layers = [child for child in snapshot.modules() if isinstance(child, Layer)]
+    for forward in accelerated_in(snapshot):
+        forward.prepare_to_freeze()
+    layers = [part for part in _parts(snapshot) if isinstance(part, Layer)]
     if not layers:
-        raise TypeError(f"{type(module).__name__} holds no encoder, block or attention of prenorm")
+        raise TypeError(
+            f"{type(module).__name__} holds no encoder, block or attention of prenorm. "
+            "For a model of another library, write freeze(accelerate(model))."
+        )
     like = next(layers[0].parameters())
     device = like.device
     _check_hardware(precision, device)
     done: dict[nn.Module, nn.Module] = {}  # a layer that is shared stays shared
+
+    def frozen(part: Any) -> Any:
+        if not (isinstance(part, nn.Linear) and _is_plain(part)):
+            return part
+        if part not in done:
+            done[part] = frozen_linear(part, _DTYPES.get(precision, part.weight.dtype))
+        return done[part]
+
     for layer in layers:
-        _freeze_linears(layer, precision, done)
+        _replace_linears(layer, frozen)
     for layer in layers:
         if route.CUDA_KERNELS and device.type == "cuda" and type(layer) is Encoder:
             GraphedEncoder.install(layer, Recorder())
@@ -55,7 +70,7 @@ class Frozen(nn.Module):
     def __init__(self, snapshot: nn.Module, like: Tensor) -> None:
         super().__init__()
         self.snapshot, self.device_type = snapshot, like.device.type
-        for part in self.eval().modules():
+        for part in _parts(self.eval()):
             seal(part, torch.empty(0, dtype=like.dtype, device=like.device))
         self._sealed = True
 
@@ -90,17 +105,19 @@ def _check_hardware(precision: Precision, device: torch.device) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def _freeze_linears(
-    parent: nn.Module, precision: Precision, done: dict[nn.Module, nn.Module]
-) -> None:
+def _parts(model: nn.Module) -> list[nn.Module]:
+    return list(nn.ModuleList([model, *views_in(model)]).modules())[1:]
+
+
+def _replace_linears(parent: nn.Module, replacement: Callable[[Any], Any]) -> None:
     """Only those that we call: other code, such as an adapter's, may read a layer's weight."""
+    if isinstance(parent, BlockView):
+        return parent.replace_linears(replacement)
     for name, child in list(internals.children_of(parent).items()):
         if type(child) is nn.Sequential:
-            _freeze_linears(child, precision, done)
-        elif isinstance(child, nn.Linear) and _is_plain(child):
-            if child not in done:
-                done[child] = frozen_linear(child, _DTYPES.get(precision, child.weight.dtype))
-            setattr(parent, name, done[child])
+            _replace_linears(child, replacement)
+        elif (new := replacement(child)) is not child:
+            setattr(parent, name, new)
 
 
 def _is_plain(linear: nn.Linear) -> bool:

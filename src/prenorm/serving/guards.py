@@ -56,7 +56,7 @@ def seal(part: nn.Module, like: Tensor) -> None:
     if isinstance(part, (Layer, FrozenLinear, PackedLinear)):
         if "forward" not in own:  # else it is the user's, and calls the class's
             own[internals.SEALED] = {*_SETTINGS, *dict(part.named_children())}
-        for name in ("forward", "hidden_states"):
+        for name in ("forward", "hidden_states", "run"):
             if hasattr(part, name):
                 own[name] = _for_inference(getattr(part, name), like.device.type)
 

@@ -1,0 +1,1 @@
+"""`accelerate`: our blocks on the modules of another library's model."""

@@ -79,7 +79,7 @@ def against_transformers(
     model = model.to(DEVICE).eval()
     model.set_attn_implementation("eager" if maps else "sdpa")
     module = convert(model)
-    trunk = module.family.trunk_of(model)
+    trunk = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
 
     @torch.inference_mode()
     def ours(number: int) -> list[Tensor]:

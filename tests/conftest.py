@@ -57,8 +57,8 @@ def route(request, monkeypatch):
 
 # `make test PYTHON=...` may run where the extras are not installed.
 _NEEDS = {
-    "transformers": ["test_pretrained*.py"],
-    "sentence_transformers": ["test_pretrained_saving.py", "test_models.py"],
+    "transformers": ["test_pretrained*.py", "test_accelerate.py", "test_accelerate_[f-p]*.py"],
+    "sentence_transformers": ["test_pretrained_saving.py", "test_models.py", "test_accelerate_l*"],
     "matplotlib": ["test_plot.py"],
 }
 collect_ignore_glob = [

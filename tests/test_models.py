@@ -1,4 +1,4 @@
-"""Real checkpoints give what `transformers` gives. These tests download about 4 GB."""
+"""Real checkpoints give what `transformers` gives. These tests download about 7 GB."""
 
 import pickle
 import re
@@ -14,12 +14,21 @@ import torch.nn.functional as F
 import transformers
 from huggingface_hub.errors import HfHubHTTPError
 from PIL import Image
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch.overrides import TorchFunctionMode
 
 import prenorm
 from prenorm.pretrained import load, save
-from tests.test_pretrained import assert_close, encode, example_with, gradients_of, logits_of
+from tests.families import (
+    assert_close,
+    assert_fast,
+    encode,
+    example_with,
+    logits_of,
+    trunk_of,
+    twins,
+)
+from tests.test_package import code_of
 
 pytestmark = pytest.mark.models
 
@@ -35,6 +44,7 @@ TEXT_MODELS = [
     MODERNBERT,
     ESM,
 ]
+MPNET, SMOL = "sentence-transformers/all-mpnet-base-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first is longer than ModernBERT's window, and the last leaves windows with only padding.
 TEXTS = [
     " ".join(f"On day {day} the ferry left the harbour before the fog." for day in range(12)),
@@ -44,9 +54,9 @@ TEXTS = [
 PROTEINS = ["MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ" * 3, "MALWMRLL<mask>LLALLALWGPD", "GIVEQ"]
 
 
-def ours(name):
+def ours(name, read=load):
     try:
-        return load(name)
+        return read(name)
     except OSError as error:
         cause = error.__cause__
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (403, 404):
@@ -111,6 +121,10 @@ def results(outputs, probe, owner, gradients):
     return found | {f"gradient {name}": g for name, g in gradients().items() if g is not None}
 
 
+def gradients_of(trunk):
+    return {name: parameter.grad for name, parameter in trunk.named_parameters()}
+
+
 def errors(found, exact):
     """The RMS error of each tensor that both have. Of a sparse one, that of its rows in use."""
 
@@ -128,10 +142,7 @@ def assert_as_exact_as_transformers(name, inputs):
     if name in TEXT_MODELS:  # dense gradients of a whole vocabulary would take most of the time
         module.shell.get_input_embeddings().sparse = model.get_input_embeddings().sparse = True
     hidden, maps = module(**inputs, need_weights=True)
-    probe, weights = (
-        torch.randn_like(hidden),
-        dict(module.family.trunk_of(model).named_parameters()),
-    )
+    probe = torch.randn_like(hidden)
 
     def theirs(attention):
         model.set_attn_implementation(attention)
@@ -140,7 +151,7 @@ def assert_as_exact_as_transformers(name, inputs):
             outputs = encode(model, cast, maps=attention == "eager")
         rows = inputs["attention_mask"][:, None, :, None] if name in TEXT_MODELS else 1
         outputs += [maps * rows for maps in recorded.maps]
-        return results(outputs, probe, model, lambda: {n: p.grad for n, p in weights.items()})
+        return results(outputs, probe, model, lambda: gradients_of(trunk_of(model)))
 
     eager, sdpa = theirs("eager"), theirs("sdpa")
     model.zero_grad()
@@ -154,7 +165,7 @@ def assert_as_exact_as_transformers(name, inputs):
         calls = {"inference": errors({"hidden states": module(**inputs)[0]}, exact)}
     for call, outputs in (("with maps", [hidden, *maps]), ("without maps", module(**inputs)[:1])):
         calls[call] = errors(
-            results(outputs, probe, module, lambda: gradients_of(module, model)), exact
+            results(outputs, probe, module, lambda: gradients_of(module.trunk)), exact
         )
     assert calls["with maps"].keys() == bound.keys()
     beyond = [
@@ -190,6 +201,10 @@ def test_the_first_example_gives_the_checkpoints_own_vectors_on_long_texts():
     exec(re.sub("(?m)^texts = .*", f"texts = {texts}", example_with(MINILM)), scope)
     expected = SentenceTransformer(MINILM, device="cpu").encode(texts, convert_to_tensor=True)
     assert_close(scope["vectors"], expected)
+
+
+def test_the_code_of_the_page_on_accelerate_runs():
+    exec(code_of("docs/accelerate.md"), {})
 
 
 def test_a_sentence_model_is_saved_whole_from_an_empty_cache(tmp_path):
@@ -275,3 +290,61 @@ def test_frozen_embeddings_stay_close_in_low_precision(name):
     for precision, least in ((None, 0.99999), ("bf16", 0.999), ("int8", 0.99)):
         cosines = torch.cosine_similarity(embed(prenorm.freeze(module, precision)), exact)
         assert cosines.mean() >= least, precision
+
+
+@pytest.mark.parametrize("name", [MINILM, MPNET, SMOL])
+def test_an_accelerated_model_encodes_the_same_vectors(name):
+    def read(name):
+        return SentenceTransformer(name, device="cpu", model_kwargs={"dtype": torch.float32})
+
+    fast, plain = twins(ours(name, read))
+    assert_fast(fast, fast.preprocess(TEXTS), packed=True)
+    expected = plain.encode(TEXTS, convert_to_tensor=True)
+    assert_close(fast.encode(TEXTS, convert_to_tensor=True), expected)
+    rounded = prenorm.freeze(fast, "bf16").encode(TEXTS, convert_to_tensor=True)
+    assert torch.cosine_similarity(rounded, expected).min() > 0.999
+
+
+def test_an_accelerated_reranker_gives_the_same_scores():
+    fast, plain = twins(ours("cross-encoder/ms-marco-MiniLM-L6-v2", CrossEncoder))
+    pairs = [("Why was the bridge closed?", text) for text in TEXTS]
+    assert_fast(fast, fast.preprocess(pairs), packed=True)
+    assert_close(*(each.predict(pairs, convert_to_tensor=True) for each in (fast, plain)))
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "facebook/bart-base", WHISPER])
+@torch.no_grad()
+def test_a_decoder_writes_the_same_behind_an_accelerated_encoder(name):
+    auto = "AutoModelForSpeechSeq2Seq" if name == WHISPER else "AutoModelForSeq2SeqLM"
+    (fast, plain), inputs = (
+        twins(ours(name, getattr(transformers, auto).from_pretrained)),
+        inputs_for(name),
+    )
+    assert_fast(fast.get_encoder(), inputs, packed=name != WHISPER)
+    assert_close(encode(fast, inputs, maps=False)[0], encode(plain, inputs, maps=False)[0])
+    assert torch.equal(*(each.generate(**inputs, max_new_tokens=8) for each in (fast, plain)))
+
+
+@torch.no_grad()
+def test_accelerated_wav2vec2_gives_the_same_letters():
+    fast, plain = twins(
+        ours("facebook/wav2vec2-base-960h", transformers.AutoModelForCTC.from_pretrained)
+    )
+    seconds = torch.arange(32_000) / 16_000
+    mask = (seconds < torch.tensor([[2.0], [0.7]])).long()
+    inputs = {"input_values": (1200 * seconds**2).sin() * mask, "attention_mask": mask}
+    assert_fast(fast, inputs)
+    assert_close(fast(**inputs).logits, plain(**inputs).logits)
+
+
+@torch.no_grad()
+def test_accelerated_siglip_matches_the_same_captions():
+    name = "google/siglip-base-patch16-224"
+    fast, plain = twins(ours(name, transformers.AutoModel.from_pretrained))
+    options = {"padding": "max_length", "return_attention_mask": True, "return_tensors": "pt"}
+    inputs = {
+        **transformers.AutoTokenizer.from_pretrained(name)(TEXTS[1:], **options),
+        **inputs_for(VIT),
+    }
+    assert_fast(fast.text_model, inputs["input_ids"], inputs["attention_mask"], packed=True)
+    assert_close(fast(**inputs).logits_per_text, plain(**inputs).logits_per_text)

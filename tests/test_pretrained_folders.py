@@ -8,9 +8,8 @@ import transformers
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from prenorm import Rotary, Window
 from prenorm.pretrained import convert, load, save
-from tests.test_pretrained import (
+from tests.families import (
     RATES,
     TINY,
     assert_close,
@@ -20,6 +19,7 @@ from tests.test_pretrained import (
     inputs_for,
     logits_of,
     tiny,
+    without_dropout,
 )
 
 CHECKPOINTS = [
@@ -110,7 +110,7 @@ def test_load_makes_a_new_head_and_keeps_the_encoder(tmp_path):
     assert_close(load(tmp_path, num_labels=4).head(hidden), module.head(hidden))
 
 
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize("family", [family for family in TINY if family != "Wav2Vec2"])
 def test_load_takes_a_dtype(family, tmp_path):
     model, inputs = tiny(family), inputs_for(family)
     model.save_pretrained(tmp_path)
@@ -121,11 +121,18 @@ def test_load_takes_a_dtype(family, tmp_path):
     torch.testing.assert_close(load(tmp_path / "half").state_dict(), half.state_dict())
 
 
-def test_a_refused_setting_can_be_overridden(tmp_path):
-    tiny("Whisper", encoder_layerdrop=0.1).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="encoder_layerdrop"):
+def test_a_setting_can_be_overridden(tmp_path):
+    tiny("Bert", is_decoder=True).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is_decoder"):
         load(tmp_path)
-    assert load(tmp_path, encoder_layerdrop=0.0).config.encoder_layerdrop == 0
+    module = load(tmp_path, is_decoder=False, output_hidden_states=True)
+    assert len(module(**inputs_for("Bert")).hidden_states) == 3
+
+
+def test_an_unknown_family_is_refused_before_its_weights_are_read(tmp_path):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="'gpt2' is not implemented"):
+        load(tmp_path)
 
 
 def test_load_refuses_to_draw_encoder_weights_at_random(tmp_path):
@@ -218,7 +225,7 @@ def test_a_random_head_runs_only_if_it_was_asked_for(head, part, tmp_path):
 
 def test_lora_trains_merges_and_saves(tmp_path):
     model, inputs = tiny("Bert", "ForSequenceClassification"), inputs_for("Bert")
-    config = peft.LoraConfig(target_modules=["qkv", "out", "ffn.0"], modules_to_save=["classifier"])
+    config = peft.LoraConfig(target_modules=["query", "value"], modules_to_save=["classifier"])
     adapted = peft.get_peft_model(convert(model), config)
     train(adapted, lambda: adapted.head(adapted(**inputs)[0]).sin().sum())
     hidden, _ = adapted(**inputs)
@@ -259,20 +266,23 @@ def test_the_documented_adapter_holds_the_whole_new_head(family, head, tmp_path)
         assert_close(twin.head(twin(**inputs)[0]), logits)
 
 
+def layer(module):
+    return module.shell.base_model.encoder.layer[1]
+
+
 @pytest.mark.parametrize(
     "alter",
     [
         lambda module: parametrizations.weight_norm(module.encoder.blocks[0].attn.out),
         lambda module: parametrizations.weight_norm(module.shell.classifier),
-        lambda module: prune.l1_unstructured(module.encoder.blocks[0].ffn[0], "weight", 0.5),
-        lambda module: module.encoder.blocks.pop(1),
-        lambda module: module.encoder.blocks[0].ffn.__setitem__(1, nn.GELU("tanh")),
-        lambda module: setattr(module.encoder.blocks[0].attn, "window", Window(2, 2)),
+        lambda module: prune.l1_unstructured(layer(module).output.dense, "weight", 0.5),
+        lambda module: module.shell.bert.encoder.layer.pop(1),
+        lambda module: setattr(layer(module).intermediate, "intermediate_act_fn", nn.GELU("tanh")),
         lambda module: setattr(module.shell, "classifier", nn.Linear(16, 7)),
-        lambda module: setattr(module.encoder.blocks[1].attn, "num_heads", 4),
+        lambda module: setattr(layer(module).attention.self, "attention_head_size", 4),
+        lambda module: setattr(layer(module).attention.self, "scaling", 1.0),
         lambda module: setattr(module.config, "num_attention_heads", 4),
-        lambda module: setattr(module.encoder.blocks[1].attn, "rotary", Rotary(8)),
-        lambda module: setattr(module.encoder.blocks[1].attn, "dropout", 0.5),
+        lambda module: setattr(layer(module).attention.self.dropout, "p", 0.5),
         lambda module: setattr(module.encoder.blocks[1].norm1, "eps", 0.1),
         lambda module: setattr(module.shell.get_input_embeddings(), "max_norm", 1.0),
         lambda module: module.shell.bert.embeddings.position_ids.add_(1),
@@ -286,16 +296,10 @@ def test_save_refuses_what_transformers_would_load_differently(alter, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def rotaries(module):
-    return [block.attn.rotary for block in module.encoder.blocks]
-
-
 @pytest.mark.parametrize(
     ("family", "alter", "cause"),
     [
-        ("ModernBert", lambda m: [r.frequencies.mul_(0.5) for r in rotaries(m)], "0.*frequencies"),
-        ("ModernBert", lambda m: setattr(m.config, "classifier_pooling", "mean"), "pools"),
-        ("Esm", lambda m: rotaries(m)[0].frequencies.mul_(1.001), "0.*frequencies"),
+        ("ModernBert", lambda m: m.encoder.blocks[0].attn.rotary.frequencies.mul_(0.5), "inv_freq"),
         ("Esm", lambda m: setattr(m.shell.esm.embeddings, "token_dropout", False), "token_dropout"),
     ],
 )
@@ -308,39 +312,26 @@ def test_save_names_a_setting_that_it_cannot_store(family, alter, cause, tmp_pat
 
 def test_frequencies_are_saved_where_the_checkpoint_has_a_place_for_them(tmp_path):
     module, inputs = convert(tiny("Esm")), inputs_for("Esm")
-    for rotary in rotaries(module):
-        rotary.frequencies.mul_(0.5)
+    module.shell.rotary_emb.inv_freq.mul_(0.5)
     save(module, tmp_path)
     assert_close(load(tmp_path)(**inputs)[0], module(**inputs)[0])
 
 
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize("family", RATES)
 def test_changed_dropout_is_saved(family, tmp_path):
-    def dropouts(module):
-        return [child for child in module.modules() if isinstance(child, nn.Dropout)]
-
-    module = convert(tiny(family, **dict.fromkeys(RATES.get(family, RATES["Bert"]), 0.25)))
-    for dropout in dropouts(module):
-        dropout.p = 0.0
-    if family == "Whisper":  # two settings are shared with rates that are no modules
-        for child in module.shell.modules():
-            vars(child).update(
-                {k: 0.0 for k in ("dropout", "activation_dropout") if k in vars(child)}
-            )
-    if family in ("Whisper", "ModernBert"):
-        for block in module.encoder.blocks:
-            block.attn.dropout = 0.0
-    save(module, tmp_path)
-    loaded = load(tmp_path)
-    assert {dropout.p for dropout in dropouts(loaded)} == {0}
-    assert loaded.encoder.blocks[0].attn.dropout == module.encoder.blocks[0].attn.dropout
+    rates = dict.fromkeys((name for name in RATES[family] if "layerdrop" not in name), 0.25)
+    module, inputs = convert(tiny(family, **rates)), inputs_for(family)
+    save(without_dropout(module), tmp_path)
+    loaded = load(tmp_path).train()
+    assert_close(loaded(**inputs)[0], module(**inputs)[0])
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert", "ModernBert", "Esm"])
 def test_what_changes_no_result_does_not_stop_a_save(family, tmp_path):
     module, inputs = convert(tiny(family, "ForSequenceClassification")), inputs_for(family)
     module.encoder.checkpoint, module.encoder.blocks[0].skip_padding = True, False
-    module.encoder.blocks[0].note = "mine"
+    module.shell.gradient_checkpointing_enable()
+    module.shell.base_model.note = "mine"
     if family != "Esm":
         module.config.num_labels, module.shell.classifier = 7, nn.Linear(16, 7)
     random_state = torch.get_rng_state()
@@ -349,21 +340,11 @@ def test_what_changes_no_result_does_not_stop_a_save(family, tmp_path):
     assert_close(load(tmp_path)(**inputs)[0], module.eval()(**inputs)[0])
 
 
-def test_a_setting_may_come_from_the_class(tmp_path, monkeypatch):
-    """As on a module that was pickled before the setting existed."""
-    module = convert(tiny("Bert"))
-    attn = module.encoder.blocks[0].attn
-    del attn.window
-    monkeypatch.setattr(type(attn), "window", None, raising=False)
-    save(module, tmp_path)
-    torch.testing.assert_close(load(tmp_path).state_dict(), module.state_dict())
-
-
 def test_a_parametrization_made_permanent_is_saved(tmp_path):
     model, inputs = tiny("Bert"), inputs_for("Bert")
     module = convert(model)
-    qkv = module.encoder.blocks[0].attn.qkv
-    parametrize.register_parametrization(qkv, "weight", nn.Tanh())
-    parametrize.remove_parametrizations(qkv, "weight")
+    query = layer(module).attention.self.query
+    parametrize.register_parametrization(query, "weight", nn.Tanh())
+    parametrize.remove_parametrizations(query, "weight")
     save(module, tmp_path)
     assert_close(encode(read_back(model, tmp_path), inputs)[0], module(**inputs)[0])

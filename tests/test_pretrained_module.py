@@ -10,9 +10,9 @@ import torch
 from torch.export import Dim
 
 from prenorm.pretrained import convert, save
-from tests.test_pretrained import TEXT_FAMILIES, TINY, assert_close, inputs_for, tiny
+from tests.families import TEXT_FAMILIES, assert_close, inputs_for, tiny
 
-DISTINCT = [family for family in TINY if family != "XLMRoberta"]
+DISTINCT = ["Bert", "MPNet", "ModernBert", "Esm", "T5", "Qwen3", "ViT", "Dinov2", "Whisper"]
 
 
 def dynamic_shapes(family, inputs):
@@ -25,12 +25,12 @@ def larger_inputs(family):
     return inputs_for(family, "left", lengths=(3, 17, 9, 12, 1))
 
 
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_copies_give_the_same_values(family, tmp_path):
     module, inputs = convert(tiny(family)), inputs_for(family)
-    safetensors.torch.save_file(module.state_dict(), tmp_path / "weights")
+    safetensors.torch.save_model(module, tmp_path / "weights")
     restored = convert(tiny(family))
-    restored.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"))
+    safetensors.torch.load_model(restored, tmp_path / "weights")
     twins = [restored, copy.deepcopy(module), pickle.loads(pickle.dumps(module))]
     expected, _ = module(**inputs)
     for tensor in module.state_dict().values():
@@ -73,7 +73,7 @@ def test_it_compiles_as_one_graph(family):
     torch.compiler.reset()
     module, inputs = convert(tiny(family)), inputs_for(family)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    probe, weights = torch.randn(16), list(module.encoder.blocks[0].attn.qkv.parameters())
+    probe, weights = torch.randn(16), list(module.encoder.blocks[0].layer.parameters())
     results = []
     for each in (compiled, module):
         hidden, maps = each(**inputs, need_weights=True)

@@ -17,7 +17,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, AutoTokenizer
 
 from prenorm.pretrained import convert, load, save
-from tests.test_pretrained import tiny
+from tests.families import tiny
 
 SPECIAL = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]"]
 
@@ -182,7 +182,7 @@ def test_sentence_transformers_gives_the_same_vectors(sentence_model, source, ou
 
 def test_a_module_pickled_without_its_files_finds_them_at_its_origin(sentence_model, out):
     module = load(sentence_model)
-    del module.files, module.stamps, module.unread, module.shell.save_pretrained
+    del module.files, module.stamps
     save(module, out)
     assert SentenceTransformer(str(out)).encode("old").shape == (5,)
     shutil.rmtree(sentence_model)
@@ -319,8 +319,7 @@ def test_files_that_are_links_are_replaced_and_not_written_through(source, out):
     assert_holds(out, module)
 
 
-def test_the_shell_does_not_save_itself_without_its_layers(out):
+def test_the_shell_saves_the_whole_model(out):
     module = pickle.loads(pickle.dumps(convert(tiny("Bert"))))
-    with pytest.raises(RuntimeError, match=r"prenorm\.pretrained\.save"):
-        module.shell.save_pretrained(out)
-    assert not out.exists()
+    module.shell.save_pretrained(out)
+    assert_holds(out, module)

@@ -1,7 +1,7 @@
 """How a model in memory differs from the one that its configuration builds."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prenorm.runtime import internals
+from prenorm.layer import ACCELERATED
 
 # These say how a result is computed, or repeat what the configuration or a weight's shape says.
 _NO_SETTINGS = {
-    *("training", "skip_padding", "checkpoint", "gradient_checkpointing", "inplace"),
+    *("training", "gradient_checkpointing", "inplace"),
     *("chunk_size_feed_forward", "config", "in_features", "out_features", "num_embeddings"),
 }
 
@@ -46,7 +46,7 @@ def difference(module: nn.Module, stock: nn.Module, prefix: str) -> str | None:
             value, right = getattr(ours, key, None), getattr(theirs, key)
             if _comparable(value) != _comparable(right):
                 return f"{name}.{key} is {value!r}, where the configuration has {right!r}"
-        if "forward" in vars(ours):
+        if vars(ours).get("forward") is not vars(ours).get(ACCELERATED):
             return f"{name} has a forward of its own"
     return None
 
@@ -59,22 +59,11 @@ def different_buffer(buffers: Mapping[str, Tensor], stock: nn.Module) -> str | N
     return None
 
 
-def hooked(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
-    """The name of the first of these modules, or of their own weights, with a hook of the user."""
-    for name, module in modules:
-        hooks = internals.hooks_of(module)
-        # `output_attentions` and `output_hidden_states` leave hooks behind, which only watch.
-        if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
-            return name
-        for key, weight in module.named_parameters(name, recurse=False):
-            if internals.has_hooks(weight):
-                return key
-    return None
-
-
 def _anatomy(module: nn.Module | None) -> str:
     if module is None:
         return "nothing"
+    if type(module) in (nn.Identity, nn.Dropout):  # ModernBERT chooses by the rate
+        return f"a dropout of {getattr(module, 'p', 0):g}"
     weights = [
         f"{key}: {type(parameter).__name__}{list(parameter.shape)}"
         for key, parameter in sorted(module.named_parameters(recurse=False))

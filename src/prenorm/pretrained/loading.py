@@ -1,22 +1,27 @@
 """`load` and `convert`."""
 
-import copy
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers.utils.hub import cached_file
 
+from prenorm.acceleration.installing import accelerate
+from prenorm.copying import copy_of
+from prenorm.layer import views_in
 from prenorm.pretrained import files
-from prenorm.pretrained.blocks import build_encoder
-from prenorm.pretrained.checks import family_of
-from prenorm.pretrained.comparing import difference, hooked, skeleton_of
 from prenorm.pretrained.drawn import new_weights
-from prenorm.pretrained.module import Moved, Pretrained
-from prenorm.pretrained.table import Family
+from prenorm.pretrained.families import TABLES
+from prenorm.pretrained.module import Pretrained
+
+# With any other value, `transformers` builds another model than the checkpoint was trained as.
+_IGNORED_BY_TRANSFORMERS = {
+    "auto_map": (),  # the checkpoint comes with code of its own, under a known family's name
+    "pruned_heads": (),
+    "position_embedding_type": ("absolute", "rotary"),
+}
 
 
 def load(
@@ -39,16 +44,15 @@ def load(
     config, _ = transformers.AutoConfig.from_pretrained(
         name_or_folder, return_unused_kwargs=True, **{**options, "trust_remote_code": False}
     )
-    family = family_of(config)  # refuse before the weights are downloaded
     classify = "num_labels" in options or "id2label" in options
-    model, report = _model_class(config, family, architecture, classify).from_pretrained(
+    model, report = _model_class(config, architecture, classify).from_pretrained(
         name_or_folder,
         dtype=dtype,
         output_loading_info=True,
         **{"ignore_mismatched_sizes": classify, **options},
     )
-    new = new_weights(model, family.trunk_of(model), report)
-    module = convert(model)
+    module = _view_of(model)
+    new = new_weights(model, module.trunk, report)
     if not classify and architecture is None:
         module.unread = tuple(new)
     where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
@@ -63,58 +67,45 @@ def load(
 
 
 def convert(model: transformers.PreTrainedModel) -> Pretrained:
-    """The same from a model in memory, which stays as it is and shares no weight with ours."""
+    """The same from a copy of a model in memory, which itself stays as it is."""
     if not type(model).__module__.startswith("transformers.models."):
         raise TypeError(
             f"convert takes a model of one of transformers' own classes; got {type(model).__name__}"
-            ". Pass the one inside it; from a peft model, the result of merge_and_unload()."
+            ". Pass the one inside it, or use prenorm.accelerate."
         )
-    family = family_of(model.config)
-    trunk, stock = family.trunk_of(model), family.trunk_of(skeleton_of(model, {}))
-    if not hasattr(stock, family.layers.split(".")[0]):
-        raise ValueError(f"{type(model).__name__} has no encoder layers at {family.layers!r}")
-    for name in family.replaced:
-        if found := difference(trunk.get_submodule(name), stock.get_submodule(name), name):
-            raise ValueError(
-                f"cannot convert a model whose layers were altered: {found}. Give settings to "
-                "from_pretrained, or make the change in the converted model."
-            )
-    if place := hooked(_never_called(model, family)):
-        raise ValueError(
-            f"cannot convert a model with a hook on {place}, which would no longer run. Remove it, "
-            "and register it on the converted model."
-        )
-    # deepcopy takes what its memo holds as copied already, so the layers are left behind.
-    shell: Any = copy.deepcopy(
-        model, {id(trunk.get_submodule(name)): Moved() for name in family.replaced}
-    )
-    shell.save_pretrained = Moved().forward  # it would write a checkpoint without the layers
-    module = Pretrained(shell, build_encoder(trunk, family), family).eval()
+    module = _view_of(copy_of(model))
     if model.name_or_path:
         module.stamps = frozenset([files.stamp(Path(model.name_or_path))])
     return module
 
 
-def _never_called(model: nn.Module, family: Family) -> list[tuple[str, nn.Module]]:
-    """The modules that our encoder replaces, and those around them."""
-    trunk = family.trunk_of(model)
-    names = [*family.replaced, *(rope.buffer.split(".")[0] for rope in family.ropes.values())]
-    replaced = {part for name in names for part in trunk.get_submodule(name).modules()}
-    return [
-        (name, module)
-        for name, module in model.named_modules(prefix="model")
-        if not replaced.isdisjoint(module.modules())
-    ]
+def _view_of(model: Any) -> Pretrained:
+    for name, allowed in _IGNORED_BY_TRANSFORMERS.items():
+        if (value := getattr(model.config, name, None)) and value not in allowed:
+            raise ValueError(f"{name}={value!r} is not implemented")
+    views = views_in(accelerate(model.eval()))
+    if len(views) > 1:
+        names = " and ".join(type(view.trunk).__name__ for view in views)
+        raise ValueError(
+            f"this {type(model).__name__} has several encoders, {names}. Convert one of them, or "
+            "use prenorm.accelerate."
+        )
+    return Pretrained(model, views[0].trunk).eval()
 
 
-def _model_class(config: Any, family: Family, architecture: str | None, classify: bool) -> Any:
+def _model_class(config: Any, architecture: str | None, classify: bool) -> Any:
     stem = type(config).__name__.removesuffix("Config")
+    if not any(
+        trunk.startswith(stem.removesuffix("Text").removesuffix("Vision")) for trunk in TABLES
+    ):
+        raise ValueError(  # before the weights are downloaded
+            f"the family {config.model_type!r} is not implemented; these are: {', '.join(TABLES)}"
+        )
     if architecture is None:
         architecture = (config.architectures or [f"{stem}Model"])[0]
         if classify and not architecture.endswith("Classification"):
-            architecture = stem + next(
-                end for end in family.heads if end.endswith("Classification")
-            )
+            names = [f"{stem}For{kind}Classification" for kind in ("Sequence", "Image", "Audio")]
+            architecture = next((name for name in names if hasattr(transformers, name)), names[0])
     found = getattr(transformers, architecture, None)
     if getattr(found, "config_class", None) is not type(config):
         raise ValueError(

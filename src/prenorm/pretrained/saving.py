@@ -10,14 +10,11 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
-from torch import Tensor
 
-from prenorm.pretrained import companions, files
-from prenorm.pretrained.blocks import weights_for
+from prenorm.pretrained import companions, files, format1
 from prenorm.pretrained.comparing import difference, different_buffer, skeleton_of
 from prenorm.pretrained.files import CONFIG, Files
 from prenorm.pretrained.folders import writing
-from prenorm.pretrained.loading import convert
 from prenorm.pretrained.module import Pretrained
 from prenorm.pretrained.rates import changed_rates
 
@@ -42,8 +39,8 @@ def save(module: Pretrained, folder: str | os.PathLike[str], *, tokenizer: Any =
             f"save takes what load or convert returned; got {type(module).__name__}. "
             "From a peft model, save the result of merge_and_unload()."
         )
-    folder, shell = Path(folder), module.shell
-    state, rates = _state_and_rates(module)
+    folder, shell = Path(folder), format1.whole_model(module)
+    rates = _checked_rates(shell)
     replaced = _checkpoint_in(folder)
     write, remove = companions.choose(
         {} if tokenizer is None else companions.tokenizer_files(tokenizer, shell.config),
@@ -55,7 +52,7 @@ def save(module: Pretrained, folder: str | os.PathLike[str], *, tokenizer: Any =
     )
     with writing(folder, remove=replaced | remove, marker=CONFIG) as new:
         files.write(write, new)
-        type(shell).save_pretrained(shell, new, state_dict=state)
+        shell.save_pretrained(new)
         config = copy.deepcopy(shell.config)
         config.update(rates)
         config.save_pretrained(new)
@@ -95,33 +92,14 @@ def _source(module: Pretrained) -> Files:
     return files.read(origin)
 
 
-def _state_and_rates(module: Pretrained) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """The tensors and the changes to the configuration from which `transformers` rebuilds it."""
-    shell, family = module.shell, module.family
-    rates = changed_rates(module, shell.config, lambda marks: convert(skeleton_of(shell, marks)))
-    skeleton = skeleton_of(shell, rates)
-    stock = convert(skeleton)
-    _refuse(
-        difference(shell, stock.shell, "model.shell")
-        or difference(module.encoder, stock.encoder, "model.encoder")
-    )
-    if family.heads != stock.family.heads:
-        _refuse("its head pools in another way than the configuration now says")
-    trunk = family.trunk_of(skeleton)
-    prefix = next(name for name, child in skeleton.named_modules() if child is trunk)
-    state, names = shell.state_dict(), skeleton.state_dict().keys()
-    for key, weight in weights_for(trunk, family, module.encoder).items():
-        if (name := f"{prefix}.{key}".lstrip(".")) in names:  # some buffers are not stored
-            state[name] = weight
+def _checked_rates(model: Any) -> dict[str, float]:
+    """The dropout rates with which its configuration builds this model. Else it is refused."""
+    rates = changed_rates(model, model.config, lambda marks: skeleton_of(model, marks))
+    skeleton, stored = skeleton_of(model, rates), model.state_dict()
     # A stored buffer comes back as it is. The others are computed from the configuration.
-    for name, buffer in skeleton.named_buffers():
-        if name in state and state[name].shape == buffer.shape:
-            buffer.copy_(state[name])
-    unused = tuple(rope.buffer for rope in family.ropes.values())  # the blocks have their own
-    buffers = module.named_buffers(remove_duplicate=False)
-    used = {name: buffer for name, buffer in buffers if not name.endswith(unused)}
-    _refuse(different_buffer(used, convert(skeleton)))
-    return state, rates
+    computed = {k: x for k, x in model.named_buffers(remove_duplicate=False) if k not in stored}
+    _refuse(difference(model, skeleton, "model.shell") or different_buffer(computed, skeleton))
+    return rates
 
 
 def _refuse(reason: str | None) -> None:

@@ -13,7 +13,7 @@ from tests.support import mask_of, operators
 def dropped(p, count=1 << 21):
     cpu = Cpu(Layout(1, count // 512), torch.device("cpu"))
     with operators() as ran:
-        out = cpu.finish(cpu.run(nn.Dropout(p), cpu.stream(torch.ones(1, count // 512, 512))))
+        out = cpu.unpack(cpu.run(nn.Dropout(p), cpu.stream(torch.ones(1, count // 512, 512))))
     assert "aten::bernoulli_" not in ran
     return out.flatten()
 

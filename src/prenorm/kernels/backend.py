@@ -105,7 +105,7 @@ class Backend:
         """The heads' outputs side by side, (..., H * d), and the maps."""
         # Under autocast, a norm or a rotary part may have handed back float32.
         q, k, v = (self.materialize(x).to(attention.dtype) for x in (q, k, v))
-        if sequences.pays(q, attention, self.layout):
+        if self.name == "stock" and sequences.pays(q, attention, self.layout):
             out, maps = sequences.run(kernel, q, k, v, attention, self.layout)
         else:
             out, maps = kernel.run(q, k, v, attention, self.layout)

@@ -11,14 +11,15 @@ WORTH_A_CALL = 1 << 19  # multiply-adds of padding in a sequence's scores, on av
 
 def pays(q: Tensor, attention: AttentionSpec, layout: Layout) -> bool:
     """Only where nothing but the maps depends on positions. A GPU would wait for the launches."""
-    if not (q.is_cpu and layout.packed and layout.batch) or torch.compiler.is_compiling():
+    if not (q.is_cpu and layout.packed) or torch.compiler.is_compiling():
+        return False
+    if layout.offsets is None or not len(q):
         return False
     placed = attention.window, attention.attn_mask, attention.attn_bias, attention.position_bias
     if any(each is not None for each in placed) or (attention.maps and not attention.whole_maps):
         return False
-    assert layout.offsets is not None
     padding = layout.length**2 - float(layout.offsets.diff().square().sum()) / layout.batch
-    return len(q) > 0 and padding * attention.heads * attention.head_size > WORTH_A_CALL
+    return padding * attention.heads * attention.head_size > WORTH_A_CALL
 
 
 def run(

@@ -46,11 +46,12 @@ class Memory:
     """A module's recordings, and the state of the module that they hold for."""
 
     def __init__(self, module: nn.Module) -> None:
-        vars(module)["_memory"] = self
+        self._modules: list[nn.Module] = []  # until this is complete, it holds for no module
+        vars(module)["_memory"] = self  # first, as it is a part of that state
         self.recordings: dict[Hashable, Recording | None] = {}
-        self._modules = list(module.modules())
-        self._types = list(map(type, self._modules))
-        tables = [table for each in self._modules for table in internals.tables_of(each)]
+        modules = list(module.modules())
+        self._types = list(map(type, modules))
+        tables = [table for each in modules for table in internals.tables_of(each)]
         self._empty = [table for table in tables if not table]
         self._tables = [table for table in tables if table]
         self._values = values = gc.get_referents(*self._tables)  # the fastest way to list them
@@ -60,6 +61,7 @@ class Memory:
         self._where = self._locate()
         # `==` would take two tensors of one equal element for the same.
         self._scalars = [(t, key, x) for t in self._tables for key, x in t.items() if _is_scalar(x)]
+        self._modules = modules
 
     def _locate(self) -> list[list[Any]]:
         """`.data =` and `.to()` move a weight without replacing it."""
@@ -70,7 +72,7 @@ class Memory:
         """This runs at every call, so each loop is inside the interpreter's own functions."""
         try:
             return (
-                self._modules[0] is module
+                self._modules[:1] == [module]
                 and gc.get_referents(*self._tables) == self._values
                 and not any(self._empty)
                 and list(map(type, self._modules)) == self._types

@@ -5,8 +5,10 @@ import torch
 import transformers
 
 from prenorm import accelerate
+from prenorm.kernels.cpu import openmp
 from prenorm.layer import views_in
 from prenorm.pretrained.families import TABLES
+from prenorm.runtime.call import Call
 from tests.families import (
     RATES,
     TEXT_FAMILIES,
@@ -261,3 +263,14 @@ def test_both_towers_in_one_model(name):
     assert_fast(ours.text_model, inputs["input_ids"], inputs["attention_mask"], packed=True)
     assert_fast(ours.vision_model, inputs["pixel_values"])
     assert_close(ours(**inputs).logits_per_text, model(**inputs).logits_per_text)
+
+
+@pytest.mark.parametrize("family", ["Bert", "MPNet", "ModernBert", "Llama", "Qwen3"])
+def test_a_repeated_call_is_one_native_call(family, monkeypatch):
+    model, launches, run = accelerate(tiny(family)), [], openmp.run_on_team
+    inputs = inputs_for(model)
+    with torch.no_grad():
+        expected = model(**inputs)[0]
+        monkeypatch.setattr(openmp, "run_on_team", lambda *given: launches.append(run(*given)))
+        monkeypatch.setattr(Call, "attend", None)
+        assert torch.equal(model(**inputs)[0], expected) and len(launches) == 1

@@ -116,7 +116,7 @@ class FeedForwardView(View, Composite):
         part, family = self.block.part, self.block.family
         hidden = call(part(family.ffn[1]), call(part(family.ffn[0]), x))
         if family.up:
-            hidden = call.combine(torch.mul, hidden, call(part(family.up), x))
+            hidden = call.multiply(hidden, call(part(family.up), x))
         for step in family.ffn[2:]:
             hidden = call(part(step), hidden)
         return hidden

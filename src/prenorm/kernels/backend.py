@@ -94,6 +94,10 @@ class Backend:
         out: Tensor = module.forward(self.materialize(x))
         return out
 
+    def multiply(self, x: Stream, y: Stream) -> Stream:
+        """Element by element, as in a gate."""
+        return self.stream(self.materialize(x) * self.materialize(y))
+
     def split_heads(self, x: Stream, counts: Sequence[int], head_size: int) -> Sequence[Stream]:
         """(..., sum(counts) * d) -> (..., count, d) for each count."""
         heads: Tensor = self.materialize(x).unflatten(-1, (sum(counts), head_size))

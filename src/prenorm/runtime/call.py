@@ -115,6 +115,9 @@ class Call(modules.Runner):
             checks.check_dtype(x.dtype, module.weight, self.dtype)
         return self.backend.run(module, x)
 
+    def multiply(self, x: Stream, y: Stream) -> Stream:
+        return self.backend.multiply(x, y)
+
     def combine(self, function: Callable[..., Tensor], *inputs: Any, **options: Any) -> Stream:
         return self.backend.stream(function(*map(self.backend.materialize, inputs), **options))
 

@@ -29,6 +29,9 @@ class Runner:
     def __call__(self, module: nn.Module | None, x: Any) -> Any:
         return x if module is None else module(x)
 
+    def multiply(self, x: Any, y: Any) -> Any:
+        return x * y
+
     def combine(self, function: Callable[..., Tensor], *inputs: Any, **options: Any) -> Any:
         """A function of torch's that works token by token."""
         return function(*inputs, **options)

@@ -125,9 +125,14 @@ class Cpu(Backend):
         return self.stream(self.materialize(super().run(module, x))) if result is None else result
 
     def add(self, x: Promise, branch: Any) -> Any:
-        if isinstance(branch, Promise) and (x.width, x.heads) == (branch.width, branch.heads):
+        if isinstance(branch, Promise) and x.has_shape_of(branch):
             return self.steps.add(x, branch)
         return self.stream(self.materialize(x) + self.materialize(branch))
+
+    def multiply(self, x: Stream, y: Stream) -> Stream:
+        if isinstance(x, Promise) and isinstance(y, Promise) and x.has_shape_of(y):
+            return self.steps.multiply(x, y)
+        return super().multiply(x, y)
 
     # Attention
 

@@ -201,6 +201,14 @@ class Backward:
         self.steps.append(Pointwise(step.x, swapped))
         self._add(x, both)
 
+    def _multiply(self, index: int, node: Node, grad: Buffer) -> None:
+        for own, other in (node.inputs, node.inputs[::-1]):
+            if self._wants(own):
+                factor = self.forward.matrix(other)
+                self._emit(
+                    lambda out, by=factor: Pointwise(grad.matrix(), Epilogue(out, factor=by)), own
+                )
+
     def _normalize(self, index: int, node: Node, grad: Buffer) -> None:
         (x, weight, bias), width = node.inputs, node.options.size
         runs: Shape = ("real_runs" if node.shape[:-1] == PACKED else "padded_runs",)
@@ -260,6 +268,7 @@ class Backward:
 
 _DERIVE = {
     "Dense": Backward._dense,
+    "Multiply": Backward._multiply,
     "Normalize": Backward._normalize,
     "Turn": Backward._turn,
     "Regroup": Backward._regroup,

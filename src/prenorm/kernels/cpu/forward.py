@@ -98,6 +98,10 @@ class Forward:
             source = rounded(source, node.shape[:-1], self.steps)
         return records.Product(source, matrix, epilogue, operands, b_transposed=True)
 
+    def _multiply(self, index: int, node: Node) -> records.Pointwise:
+        x, y = map(self.matrix, node.inputs)
+        return records.Pointwise(x, Epilogue(self.matrix(index), factor=y))
+
     def _normalize(self, index: int, node: Node) -> records.Norm:
         x, weight, bias = map(self.matrix, node.inputs)
         kind, width, eps = node.options
@@ -161,6 +165,7 @@ class Forward:
 
 _LOWER = {
     nodes.Dense.__name__: Forward._dense,
+    nodes.Multiply.__name__: Forward._multiply,
     nodes.Normalize.__name__: Forward._normalize,
     nodes.Turn.__name__: Forward._turn,
     nodes.Regroup.__name__: Forward._regroup,

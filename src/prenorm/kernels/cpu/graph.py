@@ -41,6 +41,10 @@ class Dense(NamedTuple):
     """Whether the weight and the bias are those of a `PackedLinear`."""
 
 
+class Multiply(NamedTuple):
+    """Inputs: x, y. Element by element."""
+
+
 class Normalize(NamedTuple):
     """Inputs: x, weight, bias."""
 
@@ -99,7 +103,8 @@ class Graph(NamedTuple):
 
 
 _KINDS = {
-    kind.__name__: kind for kind in (Input, Columns, Dense, Normalize, Turn, Regroup, Attend, Show)
+    kind.__name__: kind
+    for kind in (Input, Columns, Dense, Multiply, Normalize, Turn, Regroup, Attend, Show)
 }
 
 

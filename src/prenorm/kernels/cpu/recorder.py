@@ -43,6 +43,9 @@ class Promise:
         result.heads = self.heads
         return result
 
+    def has_shape_of(self, other: "Promise") -> bool:
+        return (self.lead, self.width, self.heads) == (other.lead, other.width, other.heads)
+
     def __add__(self, branch: Any) -> Any:
         return self.backend.add(self, branch)
 

@@ -126,6 +126,10 @@ class Steps:
         self.recorder.keep_only(total)  # a block reads nothing from before a sum
         return total
 
+    def multiply(self, x: Promise, y: Promise) -> Promise:
+        result, use = x.like(dtype=torch.promote_types(x.dtype, y.dtype)), self.recorder.use
+        return self.recorder.record(result, graph.Multiply(), use(x), use(y))
+
     def _norm(
         self,
         x: Promise,

@@ -16,9 +16,7 @@ from prenorm.runtime.context import Intercepted, interception
 from prenorm.runtime.layout import compute_dtype
 from prenorm.runtime.request import Request
 
-ACCELERATED = (
-    "_accelerated"  # under this name, a module keeps the forward that `accelerate` gave it
-)
+ACCELERATED = "_accelerated"  # where a module keeps the forward that `accelerate` gave it
 
 
 class Layer(nn.Module):
@@ -64,7 +62,7 @@ class Layer(nn.Module):
         if not (may_replay and isinstance(call.backend, Cpu)) or call.route.why_padded:
             out, *maps = compute()
         else:
-            memory = memory or replay.Memory(self)
+            memory = memory or replay.Memory(self, sealed=internals.SEALED in vars(self))
             out, *maps = call.backend.replay(memory, request.need_weights, x, compute)
         return [call.wrap(out), *maps]
 

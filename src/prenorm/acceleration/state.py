@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from prenorm.kernels.cpu import replay
 
@@ -10,8 +10,8 @@ from prenorm.kernels.cpu import replay
 class Memory(replay.Memory):
     """The recordings of a view, which hold for as long as the whole trunk is unchanged."""
 
-    def __init__(self, whole: nn.Module, settings: dict[str, Any]) -> None:
-        super().__init__(whole)
+    def __init__(self, whole: nn.Module, sealed: bool, settings: dict[str, Any]) -> None:
+        super().__init__(whole, sealed)
         self.settings = settings
         self.derived: dict[str, Any] = {}
         """Whatever else holds for that long."""
@@ -21,12 +21,6 @@ class Memory(replay.Memory):
             return self.settings == settings
         except (RuntimeError, ValueError):  # `==` has met a tensor or an array that was replaced
             return False
-
-
-class SnapshotMemory(Memory):
-    def _locate(self) -> list[list[Any]]:
-        """A snapshot refuses casts, so addresses are enough. That takes a quarter of the time."""
-        return [list(map(Tensor.data_ptr, self._weights))]
 
 
 class State(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prenorm.acceleration.family import Family, Step, find
-from prenorm.acceleration.state import Memory, SnapshotMemory, State
+from prenorm.acceleration.state import Memory, State
 from prenorm.acceleration.survey import Survey
 from prenorm.attention import MultiHeadSelfAttention
 from prenorm.block import Block, PostNormBlock, TransformerBlock
@@ -220,8 +220,7 @@ class EncoderView(View, Encoder):
             if hook := modules.why_padded(self):
                 return State(hook=self._in_the_trunks_words(hook))
             if remembers:
-                kind = SnapshotMemory if internals.SEALED in vars(self) else Memory
-                memory = latest[0] = kind(whole, settings)
+                memory = latest[0] = Memory(whole, internals.SEALED in vars(self), settings)
         if internals.has_global_hooks():
             return State(hook="a global module hook is registered")
         return State(memory=memory)

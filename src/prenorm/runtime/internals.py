@@ -42,7 +42,7 @@ LACKING += [
 
 
 def has_global_hooks() -> bool:
-    return any(len(hooks) > 0 for hooks in _GLOBAL_HOOKS)
+    return any(map(len, _GLOBAL_HOOKS))
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

@@ -29,7 +29,7 @@ def freeze(module: nn.Module, precision: Precision = None) -> "Frozen":
     Args:
         module: a block, an encoder, an accelerated model, or any model that contains them.
         precision: that of the blocks' linear layers; `None` keeps the module's own. The residual
-            stream, the norms and the softmax keep the module's dtype.
+            stream and the norms keep the module's dtype.
     """
     if precision not in (None, "bf16", "int8"):
         raise ValueError(f'precision is None, "bf16" or "int8"; got {precision!r}')

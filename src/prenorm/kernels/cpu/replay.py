@@ -19,7 +19,7 @@ from prenorm.runtime import internals
 
 MOST_RECORDINGS = 32  # for one module
 
-_dtype = operator.attrgetter("dtype")
+_VIEWS = Tensor.data_ptr, Tensor.is_contiguous, Tensor.numel, operator.attrgetter("dtype")
 
 
 class Recording(NamedTuple):
@@ -45,7 +45,7 @@ class Recording(NamedTuple):
 class Memory:
     """A module's recordings, and the state of the module that they hold for."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, sealed: bool) -> None:
         self._modules: list[nn.Module] = []  # until this is complete, it holds for no module
         vars(module)["_memory"] = self  # first, as it is a part of that state
         self.recordings: dict[Hashable, Recording | None] = {}
@@ -58,6 +58,7 @@ class Memory:
         self._weights = [
             x for x in values if type(x) in internals.PLAIN_TENSORS and internals.has_memory(x)
         ]
+        self._views = _VIEWS[:1] if sealed else _VIEWS  # a snapshot refuses casts
         self._where = self._locate()
         # `==` would take two tensors of one equal element for the same.
         self._scalars = [(t, key, x) for t in self._tables for key, x in t.items() if _is_scalar(x)]
@@ -65,8 +66,7 @@ class Memory:
 
     def _locate(self) -> list[list[Any]]:
         """`.data =` and `.to()` move a weight without replacing it."""
-        views = Tensor.data_ptr, Tensor.is_contiguous, Tensor.numel, _dtype
-        return [list(map(view, self._weights)) for view in views]
+        return [list(map(view, self._weights)) for view in self._views]
 
     def holds_for(self, module: nn.Module) -> bool:
         """This runs at every call, so each loop is inside the interpreter's own functions."""

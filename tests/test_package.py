@@ -18,11 +18,10 @@ def run(*command, **options):
     return done.stdout
 
 
-def code_of(page):
-    """The page's Python blocks, as one program."""
-    return "\n".join(
-        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    )
+def code_of(page, downloads=False):
+    """The page's Python blocks, as one program: those that download a model, or the others."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    return "\n".join(block for block in blocks if ("sentence-transformers/" in block) == downloads)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +37,14 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "prenorm" in code_of(page)
     exec(code_of(page), {})
+
+
+@pytest.mark.models
+def test_the_readme_accelerates_a_model():
+    exec(code_of("README.md", downloads=True), names := {})
+    model = names["model"]
+    assert names["prenorm"].explain(model, model.preprocess(["a", "b c"])).packed
+    assert names["vectors"].shape == (2, 768)
 
 
 def test_importing_is_light_and_changes_no_setting():

@@ -268,7 +268,7 @@ def test_both_towers_in_one_model(name):
 @pytest.mark.parametrize("family", ["Bert", "MPNet", "ModernBert", "Llama", "Qwen3"])
 def test_a_repeated_call_is_one_native_call(family, monkeypatch):
     model, launches, run = accelerate(tiny(family)), [], openmp.run_on_team
-    inputs = inputs_for(model)
+    inputs = inputs_for(family)
     with torch.no_grad():
         expected = model(**inputs)[0]
         monkeypatch.setattr(openmp, "run_on_team", lambda *given: launches.append(run(*given)))

@@ -18,10 +18,14 @@ def run(*command, **options):
     return done.stdout
 
 
-def code_of(page, downloads=False):
-    """The page's Python blocks, as one program: those that download a model, or the others."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    return "\n".join(block for block in blocks if ("sentence-transformers/" in block) == downloads)
+def code_of(page):
+    """The page's Python blocks, as one program. Of the README, the one that needs no extra."""
+    blocks = blocks_of(page)
+    return "\n".join(blocks[:1] if page == "README.md" else blocks)
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +45,7 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.models
 def test_the_readme_accelerates_a_model():
-    exec(code_of("README.md", downloads=True), names := {})
+    exec(blocks_of("README.md")[1], names := {})
     model = names["model"]
     assert names["prenorm"].explain(model, model.preprocess(["a", "b c"])).packed
     assert names["vectors"].shape == (2, 768)

@@ -253,7 +253,7 @@ def test_a_cache_is_filled_if_asked_for_and_cannot_be_used_if_not():
 
 def test_a_model_that_differs_is_refused_by_name_and_left_as_it_was(monkeypatch):
     model = tiny("Bert", "ForMaskedLM").train()
-    monkeypatch.setattr(modeling_bert.BertOutput, "forward", lambda self, x, residual: residual)
+    monkeypatch.setattr(modeling_bert, "apply_chunking_to_forward", lambda *given: given[-1])
     with pytest.raises(ValueError, match=r"BertModel.* differ from its own code"):
         accelerate(model)
     assert all(part.training and "forward" not in vars(part) for part in model.modules())
@@ -454,3 +454,11 @@ def test_a_registered_attention_is_the_users_own(inputs):
     ours, _ = twins(tiny("Bert"))
     ours.set_attn_implementation("mine")
     assert_own("'mine'", ours, **inputs)
+
+
+def test_a_snapshot_refuses_to_be_saved_before_it_writes_anything(tmp_path):
+    frozen = prenorm.freeze(prenorm.accelerate(tiny("Bert", "ForMaskedLM")))
+    for part in (frozen, frozen.bert):
+        with pytest.raises(RuntimeError, match="cannot save a frozen module"):
+            part.save_pretrained(save_directory=tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from prenorm import accelerate, explain
@@ -13,6 +14,7 @@ from tests.families import (
     assert_fast,
     assert_own,
     assert_same_gradients,
+    config_of,
     inputs_for,
     logits_of,
     tiny,
@@ -177,3 +179,49 @@ def test_a_decoder_generates_and_trains_behind_the_encoder(family, monkeypatch):
         assert torch.equal(got["sequences"], want["sequences"])
         assert_close(torch.stack(got["logits"]), torch.stack(want["logits"]))
     assert_same_loss(ours, theirs, inputs | {"labels": labels})
+
+
+def test_a_language_model_head_on_bert_reads_its_labels():
+    inputs = inputs_for("Bert")
+    assert_same_loss(*twins(tiny("Bert", "LMHeadModel")), inputs | {"labels": inputs["input_ids"]})
+
+
+@pytest.mark.parametrize("place", ["trunk", "pooler"])
+def test_a_hook_after_the_layers_may_read_the_padding(place):
+    def pool_all(module, given, output):
+        output["pooler_output"] = output.last_hidden_state.mean(1)
+
+    models, inputs = twins(tiny("Bert", "ForSequenceClassification")), inputs_for("Bert")
+    for model in models:
+        if place == "trunk":
+            model.bert.register_forward_hook(pool_all)
+        else:
+            model.bert.pooler.register_forward_pre_hook(lambda _, x: x[0].mean(1, keepdim=True))
+    assert_close(*(logits_of(model, inputs) for model in models))
+    assert_fast(models[0], **inputs, packed=False)
+
+
+def test_a_subclass_counts_as_its_base_until_it_overrides_a_method():
+    class Renamed(transformers.RobertaForSequenceClassification):
+        def describe(self):
+            return "mine"
+
+    class Mean(Renamed):
+        def forward(self, **inputs):
+            return self.roberta(**inputs).last_hidden_state.mean(1)
+
+    ours, theirs = twins(Renamed(config_of("Roberta")).eval())
+    inputs = inputs_for("Roberta", "left")
+    assert_fast(ours, **inputs, packed=True)
+    assert_close(logits_of(ours, inputs), logits_of(theirs, inputs))
+    ours.__class__ = theirs.__class__ = Mean
+    assert_close(ours(**inputs), theirs(**inputs))
+
+
+@torch.no_grad()
+def test_a_class_that_is_patched_later_runs(monkeypatch):
+    (ours, theirs), inputs = twins(tiny("Bert")), inputs_for("Bert")
+    ours(**inputs)
+    monkeypatch.setattr(type(ours.encoder.layer[0].output), "forward", lambda self, x, skip: skip)
+    assert_own("has been patched", ours, **inputs)
+    assert_close(ours(**inputs)[0], theirs(**inputs)[0])

@@ -79,7 +79,10 @@ def _plan(model: nn.Module, skip_padding: bool) -> list[Forward]:
             first.view.skip_padding, first.why_unskipped = False, reason
         forwards |= {head.module: head for head in forward.heads_among(holders)}
     if not forwards:
-        known = "It holds no nn.TransformerEncoder, and no model of a family that prenorm knows."
+        known = (
+            "It holds no nn.TransformerEncoder, and no model of a family that prenorm knows. "
+            "A subclass that overrides a method does not count."
+        )
         raise ValueError(
             f"{type(model).__name__} has nothing to accelerate. {' '.join(refusals) or known}"
         )

@@ -13,12 +13,15 @@ class Memory(replay.Memory):
     def __init__(self, whole: nn.Module, sealed: bool, settings: dict[str, Any]) -> None:
         super().__init__(whole, sealed)
         self.settings = settings
+        self._kinds: list[Any] = list(set(self._types))  # whose forward may be patched
+        self._forwards = [kind.forward for kind in self._kinds]
         self.derived: dict[str, Any] = {}
         """Whatever else holds for that long."""
 
     def has(self, settings: dict[str, Any]) -> bool:
         try:
-            return self.settings == settings
+            forwards = [kind.forward for kind in self._kinds]
+            return self.settings == settings and forwards == self._forwards
         except (RuntimeError, ValueError):  # `==` has met a tensor or an array that was replaced
             return False
 

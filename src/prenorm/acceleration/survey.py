@@ -1,5 +1,6 @@
 """Whether a model's layers are still those that its family's table describes."""
 
+import inspect
 import itertools
 from typing import Any
 
@@ -21,6 +22,7 @@ _TORCH = (
     *(nn.LeakyReLU, nn.ELU, nn.Mish, nn.Hardswish, nn.Softplus, nn.Tanh, nn.Sigmoid),
     nn.Module,  # a container, whose children are looked at
 )
+_LIBRARIES = "torch.", "transformers.", "kernels."  # `transformers` wraps layers with the last
 _FOR_WEIGHTS = "parametrizations", "_packed_params"  # children that never see a token
 
 
@@ -28,7 +30,8 @@ class Survey:
     """The paths of a family's table, sorted by what must hold for the modules there."""
 
     def __init__(self, family: Family, trunk: nn.Module) -> None:
-        self.family, self.package = family, package_of(class_of(trunk))
+        self.family, self.kind = family, class_of(trunk)
+        self.package = package_of(self.kind)
         parts = family.norm1, family.norm2, family.q_norm, family.k_norm, family.up
         steps = (*family.qkv, *family.out, *family.ffn, *family.wrapped, *parts)
         self.steps = [step for step in steps if isinstance(step, str)]
@@ -39,6 +42,8 @@ class Survey:
     def refusal(self, trunk: Any) -> str | None:
         """Why our blocks cannot stand in for this trunk's layers."""
         family = self.family
+        if class_of(trunk) is not self.kind or _is_patched(self.kind):
+            return f"the forward of {type(trunk).__name__} is not the library's"
         for path in self.around:
             if reason := self._altered(_at(trunk, path)):
                 return f"{path} {reason}"
@@ -70,15 +75,18 @@ class Survey:
                 return f".{path} is set"
         return None
 
+    def is_of_the_family(self, module: nn.Module) -> bool:
+        kind = class_of(module)
+        return package_of(kind) == self.package and not _is_patched(kind)
+
     def is_stock(self, module: nn.Module, apart_from: nn.Module | None = None) -> bool:
         """Whether all in it is the family's own or works token by token, as in a stock head."""
         if module is apart_from:
             return True
         kind = type(module)
         known = package_of(kind) == self.package or kind is nn.Embedding or _is_token_wise(kind)
-        return (
-            known and not internals.has_own_forward(module) and self.holds_stock(module, apart_from)
-        )
+        altered = internals.has_own_forward(module) or internals.has_users_hook(module)
+        return known and not altered and self.holds_stock(module, apart_from)
 
     def holds_stock(self, module: nn.Module, apart_from: nn.Module | None = None) -> bool:
         return all(self.is_stock(child, apart_from) for child in _called_children(module))
@@ -92,6 +100,8 @@ class Survey:
         if not internals.is_untouched(module):
             return "has a forward of its own, or weights of a tensor subclass"
         kind = type(module)
+        if _is_patched(kind):
+            return f"is a {kind.__name__}, whose forward has been patched"
         known = kind is nn.ModuleList or kind is nn.Embedding or package_of(kind) == self.package
         return None if known else f"is a {kind.__name__}"
 
@@ -129,11 +139,29 @@ def package_of(kind: type) -> str:
     return kind.__module__.rpartition(".")[0]
 
 
+@internals.constant_when_compiled
+def _is_patched(kind: Any) -> bool:
+    """Whether code from outside the libraries has replaced the forward of one of their classes."""
+    home = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return kind.__module__.startswith(_LIBRARIES) and not home.startswith(_LIBRARIES)
+
+
 def class_of(module: nn.Module) -> type:
-    """Its class, apart from the subclass that FSDP2 gives it."""
-    return next(
-        kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed")
+    return _base_that_counts(type(module))
+
+
+@internals.constant_when_compiled
+def _base_that_counts(kind: type) -> type:
+    """Past the subclass that FSDP2 makes, and past one of a model that overrides no method."""
+    bases = [each for each in kind.__mro__ if not each.__module__.startswith("torch.distributed")]
+    stock = next(
+        (each for each in bases if each.__module__.startswith("transformers.models.")), None
     )
+    for each in bases[: bases.index(stock)] if stock else ():
+        methods = {name for name, value in vars(each).items() if inspect.isroutine(value)}
+        if any(hasattr(stock, name) for name in methods - {"__init__"}):
+            return bases[0]
+    return stock or bases[0]
 
 
 def _at(root: Any, path: str) -> Any:

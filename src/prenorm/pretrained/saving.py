@@ -37,7 +37,8 @@ def save(module: Pretrained, folder: str | os.PathLike[str], *, tokenizer: Any =
     if not isinstance(module, Pretrained):
         raise TypeError(
             f"save takes what load or convert returned; got {type(module).__name__}. "
-            "From a peft model, save the result of merge_and_unload()."
+            "From a peft model, save the result of merge_and_unload(). An accelerated model "
+            "saves itself, with save_pretrained."
         )
     folder, shell = Path(folder), format1.whole_model(module)
     rates = _checked_rates(shell)

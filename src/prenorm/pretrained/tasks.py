@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from prenorm.acceleration.forwards import Forward, Inputs
 from prenorm.acceleration.holders import unknown_step
 from prenorm.acceleration.survey import class_of
+from prenorm.layer import ACCELERATED
 from prenorm.pretrained.families.base import Table
 from prenorm.runtime import internals
 
@@ -148,6 +149,7 @@ class Spans(TaskForward):
 
 # By the end of the class's name. None: it reads no padding, or masks it.
 _TASKS: dict[str, type[TaskForward] | None] = {
+    "LMHeadModel": NextTokens,
     **dict.fromkeys(["Model", "WithProjection", "ForConditionalGeneration"]),
     **dict.fromkeys(["ForImageClassification", "ForMaskedImageModeling", "ForAudioClassification"]),
     **dict.fromkeys(["Wav2Vec2ForCTC", "Wav2Vec2ForPreTraining", "ForXVector"], TaskForward),
@@ -161,9 +163,14 @@ _TASKS: dict[str, type[TaskForward] | None] = {
 
 
 def is_known(module: nn.Module) -> bool:
-    return class_of(module).__name__.endswith(tuple(_TASKS)) and not internals.has_own_forward(
-        module
-    )
+    """Other libraries wrap the forward that `accelerate` has set, and call it."""
+    replaced = internals.has_own_forward(module) and ACCELERATED not in vars(module)
+    return _is_task(class_of(module)) and not replaced
+
+
+@internals.constant_when_compiled
+def _is_task(kind: type) -> bool:
+    return kind.__name__.endswith(tuple(_TASKS))
 
 
 def forward_for(module: nn.Module, table: Table) -> Forward | None:

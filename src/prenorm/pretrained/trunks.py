@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache
 from prenorm.acceleration.forwards import Forward, Inputs, TrunkForward
 from prenorm.acceleration.holders import is_sentence_model
 from prenorm.acceleration.state import State
-from prenorm.acceleration.survey import class_of, package_of
+from prenorm.acceleration.survey import class_of
 from prenorm.kernels.cpu import openmp
 from prenorm.pretrained import tasks
 from prenorm.pretrained.families import table_for
@@ -143,8 +143,10 @@ class ModelForward(TrunkForward):
         pooler: nn.Module | None = getattr(self.module, "pooler", None)
         if pooler is not None and not survey.is_stock(pooler):
             return pooler
-        if task is not None and not survey.holds_stock(task.module, apart_from=self.module):
-            model: nn.Module = task.module
+        model: nn.Module = self.module if task is None else task.module
+        if internals.has_users_hook(self.module):
+            return model
+        if task is not None and not (self.knows(model) and survey.holds_stock(model, self.module)):
             return model
         return tasks.current.reader
 
@@ -183,7 +185,7 @@ class ModelForward(TrunkForward):
         return torch.cat([part.flatten() for part in parts if part is not None])
 
     def knows(self, holder: nn.Module) -> bool:
-        return package_of(class_of(holder)) == self.view.survey.package and tasks.is_known(holder)
+        return self.view.survey.is_of_the_family(holder) and tasks.is_known(holder)
 
     def heads_among(self, holders: list[nn.Module]) -> list[Forward]:
         heads = [tasks.forward_for(each, self.table) for each in holders if self.knows(each)]

@@ -51,6 +51,12 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for hook in hooks if not _is_idle(hook)]
 
 
+def has_users_hook(module: nn.Module) -> bool:
+    """Apart from those by which FSDP2 gathers the weights."""
+    owners = [getattr(hook, "__module__", None) or "" for hook in hooks_of(module)]
+    return not all(owner.startswith("torch.distributed.") for owner in owners)
+
+
 def _is_idle(hook: object) -> bool:
     """`transformers` leaves these behind. They act only within a forward of its own."""
     return getattr(hook, "__name__", None) == "output_capturing_hook"

@@ -51,6 +51,9 @@ def seal(part: nn.Module, like: Tensor) -> None:
         requires_grad_=requires_grad_,
         __reduce_ex__=functools.partial(refuse, "pickle"),
     )
+    for name in ("save", "save_pretrained", "push_to_hub"):  # they write files before any weight
+        if hasattr(type(part), name) and hasattr(type(part), "save_pretrained"):
+            own[name] = functools.partial(refuse, "save")
     if hasattr(part, "reset_parameters"):
         own["reset_parameters"] = functools.partial(refuse, "reset")
     if isinstance(part, (Layer, FrozenLinear, PackedLinear)):
@@ -61,7 +64,7 @@ def seal(part: nn.Module, like: Tensor) -> None:
                 own[name] = _for_inference(getattr(part, name), like.device.type)
 
 
-def refuse(action: str, *_: object) -> NoReturn:
+def refuse(action: str, /, *_: object, **__: object) -> NoReturn:
     raise RuntimeError(f"cannot {action} a frozen module: {action} the original, then freeze it")
 
 

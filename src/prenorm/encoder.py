@@ -113,7 +113,7 @@ class Encoder(Layer):
         """
         request = Request(need_weights, head_mask, attn_mask, attn_bias)
         out, *maps = self._run(x, padding_mask, self.skip_padding, request)
-        return out, maps if need_weights else None
+        return out, list(maps) if need_weights else None  # torch 2.11 compiles `maps` as a tuple
 
     def hidden_states(
         self,

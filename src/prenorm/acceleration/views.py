@@ -253,7 +253,7 @@ class EncoderView(View, Encoder):
         """The output, each layer's maps, and if asked the input and each layer's output."""
         if not with_states:
             out, *maps = self._run(x, padding_mask, skip_padding, request, state.memory)
-            return out, maps, None
+            return out, list(maps), None
         call = self._start(x, padding_mask, skip_padding, request)
         states, maps, stream = self._states(call.layout.zero_padding(x), call)
         out = states[-1] if self.norm is None else call.leave(call(self.norm, stream))

@@ -66,7 +66,8 @@ def probabilities(
     if layout.skip_padding and layout.mask is not None:
         hidden = hidden | take(layout.mask, 1, rows)[:, None, :, None]
     # The softmax of a row of -inf is NaN, so a query that sees no key gets finite scores instead.
-    low = torch.where(hidden.all(-1, keepdim=True), 0, -torch.inf).to(scores.dtype)
+    sees_no_key = hidden.all(-1, keepdim=True)
+    low = torch.full_like(sees_no_key, -torch.inf, dtype=scores.dtype).masked_fill(sees_no_key, 0)
     weights = torch.where(hidden, low, scores).softmax(-1, dtype=scores.dtype)
     return weights.masked_fill(hidden, 0).to(dtype)
 

@@ -56,6 +56,9 @@ class _Shared:
     def __hash__(self) -> int:
         return hash(type(self))
 
+    def extra_repr(self) -> str:
+        return ""  # the base class would read settings that these lack
+
 
 @inlinable
 class RotaryOf(_Shared, Rotary):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from prenorm.layer import Layer
 from prenorm.runtime import internals
 from prenorm.serving.linear import FrozenLinear
 
+_AS_IT_IS = nullcontext()
 _SETTINGS = (
     *("training", "skip_padding", "checkpoint", "d_model", "norm", "dropout", "window", "scale"),
     *(
@@ -82,7 +84,7 @@ def refuse_gradients(*inputs: object) -> None:
 def _for_inference(method: Callable[..., Any], device_type: str) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         refuse_gradients(*args, *kwargs.values())
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS:
             return call_without_autocast(device_type, method, *args, **kwargs)
 
     @functools.wraps(method)

@@ -212,6 +212,16 @@ def fuse_norms(steps: Sequence[Any], kept: Collection[Buffer]) -> list[Any]:
     return fused
 
 
+def look_ahead(steps: Sequence[Any]) -> list[Any]:
+    """Tell each linear layer the weight of the next."""
+    told, following = [], Matrix()
+    for step in reversed(steps):
+        if isinstance(step, records.Linear):
+            step, following = step._replace(following=following), step.weight
+        told.append(step)
+    return told[::-1]
+
+
 def _feeds(norm: Any, linear: Any) -> bool:
     """Whether these are a norm over whole rows and a layer whose jobs can compute it."""
     if not (isinstance(norm, records.Norm) and isinstance(linear, records.Linear)):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prenorm.kernels.cpu.backward import Backward
-from prenorm.kernels.cpu.forward import Forward, fuse_norms
+from prenorm.kernels.cpu.forward import Forward, fuse_norms, look_ahead
 from prenorm.kernels.cpu.graph import DTYPES, Graph, from_text, to_text
 from prenorm.kernels.cpu.program import Program, Sizes, Slab, buffers_in
 from prenorm.kernels.operator import operator, refuse_second_derivative
@@ -32,7 +32,7 @@ class Plan:
             for step in Backward(lowered, self.differentiable).steps
             for b in buffers_in(step)
         }
-        steps = fuse_norms(lowered.steps, kept={*results, *read})
+        steps = look_ahead(fuse_norms(lowered.steps, kept={*results, *read}))
         written = {buffer for step in steps for buffer in buffers_in(step)}
         self._slab = Slab([b for b in read if b in written and b not in given + results])
         if self._slab.places:

@@ -155,7 +155,7 @@ def _chunk_of(p: Linear, left: int, start: int) -> int:
 
 
 @inline
-def _by_panels(p: Linear, share: Share, tokens: Panel, scratch: int) -> None:
+def _by_panels(p: Linear, share: Share, tokens: Panel, scratch: int, following: int) -> None:
     """A few tokens at a time pass one chunk of the weight, and together fetch the next."""
     depth, tiles, sums = _depth(p), ceil_div(share.rows, ROWS), Panel(scratch, 4 * COLUMNS)
     chunks, e = 1 if p.operands == BYTE else max(1, ceil_div(depth, CHUNK)), p.epilogue
@@ -168,6 +168,8 @@ def _by_panels(p: Linear, share: Share, tokens: Panel, scratch: int) -> None:
             start, last, top = chunk * CHUNK, chunk == chunks - 1, share.top
             lanes, own = depth - start if last else CHUNK, _chunk_of(p, left, start)
             ahead = _chunk_of(p, left + COLUMNS * last, 0 if last else start + CHUNK)
+            if last and following and left + COLUMNS >= share.left + share.columns:
+                ahead = following
             for number in range(tiles):
                 row = top - share.top
                 rows, c = (
@@ -255,6 +257,8 @@ def linear(p: Linear, job: int, threads: int, scratch: int) -> None:
     block = sums + 4 * COLUMNS * MOST_TOKENS
     tokens = _prepare(p, share, scratch, block)
     if not _many(p):
-        _by_panels(p, share, tokens, sums)
+        # This thread's part of the next weight is likely to start as far into that.
+        following = address_of(p.following, p.following.rows * (job % across) // across, 0)
+        _by_panels(p, share, tokens, sums, following)
     else:
         _tokens_along_lanes(p, share, tokens, sums, block + rows * _line_bytes(_depth(p)))

@@ -92,6 +92,8 @@ class Linear(NamedTuple):
     """Whether the weight is in the tile's own panels, one under the other."""
     norm: Norm = Norm()
     """Over whole rows. Its `out` may be absent."""
+    following: Matrix = Matrix()
+    """The weight of the next linear layer, whose start is fetched at the end of this one."""
 
 
 class NormBackward(NamedTuple):

@@ -1,22 +1,15 @@
 """`from_torch`: our modules from `nn.TransformerEncoder` and its layer."""
 
-from collections.abc import Callable
 from typing import Any, overload
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from prenorm.attention import MultiHeadSelfAttention
 from prenorm.block import Block, PostNormBlock, TransformerBlock
 from prenorm.copying import copy_of
 from prenorm.encoder import Encoder
+from prenorm.runtime.equivalents import FUNCTIONS
 from prenorm.runtime.internals import hooks_of
-
-_ACTIVATIONS: dict[Callable[..., Tensor], type[nn.Module]] = {
-    F.relu: nn.ReLU,
-    F.gelu: nn.GELU,
-    F.silu: nn.SiLU,
-}
 
 
 @overload
@@ -58,7 +51,7 @@ def _check_layer(layer: Any, name: str, batch_first: bool) -> None:
     weights = attn.in_proj_weight, attn.in_proj_bias, attn.out_proj.weight, attn.out_proj.bias
     if not all(weight is None or isinstance(weight, nn.Parameter) for weight in weights):
         raise ValueError(f"{name} has a pruned or parametrized weight; make that permanent first")
-    if not (isinstance(layer.activation, nn.Module) or layer.activation in _ACTIVATIONS):
+    if not (isinstance(layer.activation, nn.Module) or layer.activation in FUNCTIONS):
         raise ValueError(
             f"unknown activation {layer.activation!r}; set layer.activation to an nn.Module"
         )
@@ -94,7 +87,7 @@ def _block(layer: Any, skip_padding: bool) -> Block:
     attn.out.weight, attn.out.bias = source.out_proj.weight, source.out_proj.bias
     attn.train(source.training).post = layer.dropout1
     if not isinstance(activation, nn.Module):
-        activation = _ACTIVATIONS[activation]().train(layer.training)
+        activation = copy_of(FUNCTIONS[activation]).train(layer.training)
     block = (TransformerBlock if layer.norm_first else PostNormBlock).from_parts(
         attn=attn,
         norm1=layer.norm1,

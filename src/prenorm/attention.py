@@ -159,11 +159,11 @@ class MultiHeadSelfAttention(Layer):
         )
 
     def _bias_by_distance(self, call: Call) -> Tensor | None:
-        if self.position_bias is None:
+        if (bias := self.position_bias) is None:  # read once: a view builds it at each reading
             return None
         dtype = torch.promote_types(call.dtype, torch.float32)
-        arguments = self.position_bias, self.num_heads, dtype, call.backend.device
-        ours = type(self.position_bias).__module__.startswith("prenorm.")
+        arguments = bias, self.num_heads, dtype, call.backend.device
+        ours = type(bias).__module__.startswith("prenorm.")
         return call.backend.by_length(ByLength(_bias_table, arguments, None if ours else self))
 
     def extra_repr(self) -> str:

@@ -67,14 +67,11 @@ class Forward:
     @property
     def __func__(self) -> Callable[..., Any]:
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return vars(module).get(ACCELERATED, self.original_of(module))(*args, **kwargs)
+            original = functools.partial(type(module).forward, module)
+            return vars(module).get(ACCELERATED, original)(*args, **kwargs)
 
         vars(forward)["__signature__"] = inspect.signature(type(self.module).forward)
         return forward
-
-    @staticmethod
-    def original_of(module: nn.Module) -> Callable[..., Any]:
-        return functools.partial(type(module).forward, module)
 
 
 class TrunkForward(Forward):

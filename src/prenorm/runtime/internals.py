@@ -186,11 +186,6 @@ def backward_pass() -> int | None:
     return None if task < 0 else task
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
-    return any(getattr(tensor, kind, None) for kind in kinds)
-
-
 def has_memory(tensor: Tensor) -> bool:
     """One that `vmap` has batched has none of its own, nor has a sparse or a prepacked one."""
     try:
